@@ -1,0 +1,7 @@
+"""Async clients of the services."""
+
+from tokenwire.clients._inference import Completion, InferenceClient
+from tokenwire.clients._render import RenderClient
+from tokenwire.clients._weights import WeightsClient
+
+__all__ = ["Completion", "InferenceClient", "RenderClient", "WeightsClient"]

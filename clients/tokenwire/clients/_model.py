@@ -1,0 +1,84 @@
+"""A policy or teacher server, spoken to in token ids. Either engine may be behind it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenwire.clients._base import ServiceClient
+from tokenwire.core import InputError, SamplingParams, VersionSpan
+from tokenwire.core._generate_api import Choice, GenerateRequest, GenerateResponse, ModelCard, ModelList
+from tokenwire.core._validation import validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampled:
+    """`completion_ids` include the stop token. `logprobs` are theirs, after temperature."""
+
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    logprobs: list[float]
+    weight_versions: list[VersionSpan]
+    finish_reason: str
+
+
+class ModelClient(ServiceClient):
+    """Trusts nothing: vLLM ignores unknown fields, cuts output at the context and answers 200 to an abort."""
+
+    _role = "model server"
+    _card: ModelCard | None = None
+
+    async def card(self) -> ModelCard:
+        if self._card is None:
+            self._card = (await self._peer.call("GET", "/v1/models", ModelList)).data[0]
+        return self._card
+
+    async def sample(
+        self, prompt_ids: Sequence[int], sampling: SamplingParams, cache_salt: str | None
+    ) -> list[Sampled]:
+        response = await self._generate(prompt_ids, {**sampling.model_dump(), "logprobs": 0}, cache_salt)
+        choices = sorted(response.choices, key=lambda choice: choice.index)
+        if [choice.index for choice in choices] != list(range(sampling.n)):
+            raise self._peer.nonsense(f"has {len(choices)} choices where {sampling.n} were asked for.")
+        return [self._checked(prompt_ids, choice) for choice in choices]
+
+    async def score(self, token_ids: Sequence[int], cache_salt: str | None) -> list[float]:
+        params = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        positions = (await self._generate(token_ids, params, cache_salt)).prompt_logprobs or []
+        if len(positions) != len(token_ids):
+            raise self._peer.nonsense(f"scores {len(positions)} of {len(token_ids)} tokens.")
+        scores = [0.0]
+        for token, entries in zip(token_ids[1:], positions[1:], strict=True):
+            if not entries or token not in entries:
+                raise self._peer.nonsense(f"has no logprob for token {token} at position {len(scores)}.")
+            scores.append(entries[token].logprob)
+        return scores
+
+    async def _generate(self, token_ids: Sequence[int], params: object, cache_salt: str | None) -> GenerateResponse:
+        card = await self.card()
+        fields = {"token_ids": list(token_ids), "sampling_params": params, "model": card.id, "cache_salt": cache_salt}
+        request = validate(GenerateRequest, fields)
+        new_tokens = request.sampling_params.max_tokens
+        if card.max_model_len is not None and len(token_ids) + new_tokens > card.max_model_len:
+            raise InputError(
+                f"A prompt of {len(token_ids)} tokens and max_tokens = {new_tokens} do not fit the context of the "
+                f"{self._peer.name}, which is {card.max_model_len} tokens. Shorten one of them.",
+                param="max_tokens",
+            )
+        # Defaults are sent too, or the server fills them in from the model's generation_config.json.
+        return await self._peer.call("POST", "/inference/v1/generate", GenerateResponse, request.model_dump())
+
+    def _checked(self, prompt_ids: Sequence[int], choice: Choice) -> Sampled:
+        if choice.finish_reason not in ("stop", "length"):
+            raise self._peer.nonsense(f"is unfinished: its finish_reason is {choice.finish_reason!r}.")
+        entries = choice.logprobs.content if choice.logprobs else []
+        if [entry.token_id for entry in entries] != choice.token_ids:
+            raise self._peer.nonsense("does not have a logprob for each sampled token.")
+        stamped = [index for span in choice.weight_versions for index in range(span.start, span.end)]
+        if stamped != list(range(len(choice.token_ids))):
+            raise self._peer.nonsense("does not have a weight version for each sampled token.")
+        return Sampled(
+            prompt_ids=list(prompt_ids),
+            completion_ids=choice.token_ids,
+            logprobs=[entry.logprob for entry in entries],
+            weight_versions=choice.weight_versions,
+            finish_reason=choice.finish_reason,
+        )

@@ -1,0 +1,25 @@
+"""Turns a missing optional dependency into the name of the extra that brings it."""
+
+from importlib.util import find_spec
+
+from tokenwire.core._errors import MissingExtraError
+
+_SERVER = ("fastapi", "uvicorn", "prometheus_client")
+_RENDER = (*_SERVER, "tokenizers", "huggingface_hub")
+_MODEL = ("torch", "transformers")
+_MODULES = {
+    "server": _SERVER,
+    "render": _RENDER,
+    "embedded": (*_SERVER, *_MODEL),
+    "train": _MODEL,
+    "local": (*_RENDER, *_MODEL),
+}
+
+
+def require_extra(extra: str, part: str) -> None:
+    """Raise unless the packages of `extra` are installed. Imports none of them."""
+    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
+        raise MissingExtraError(
+            f"{part} needs the `{extra}` extra (missing: {', '.join(missing)}). "
+            f"Install tokenwire[{extra}]; in a checkout: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,89 @@
+"""Token sequences as a tree, so that a model runs each distinct prefix once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROOT = -1
+
+
+class PrefixTree:
+    """Nodes are numbered in order of arrival, so a parent comes before its children.
+
+    A model that takes `tokens` as one row, `depths` as position ids and `mask()` as its attention mask gives each
+    node the output that it would have in its own sequence. Any negative number can be a root; roots share nothing.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def child(self, parent: int, token: int) -> int | None:
+        """The newest node with this token under `parent`."""
+        return self._children.get((parent, token))
+
+    def append(self, parent: int, token: int) -> int:
+        """A new node, whether or not there is one like it."""
+        node = len(self)
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.depths.append(self.depths[parent] + 1 if parent >= 0 else 0)
+        self._children[parent, token] = node
+        return node
+
+    def add(self, tokens: Iterable[int]) -> list[int]:
+        """Insert a sequence, and return the node of each of its tokens."""
+        path, node = [], ROOT
+        for token in tokens:
+            known = self.child(node, token)
+            node = self.append(node, token) if known is None else known
+            path.append(node)
+        return path
+
+    def mask(self, start: int = 0) -> NDArray[np.bool_]:
+        """A row for each node from `start` on, true at the node itself and at its ancestors."""
+        rows = np.zeros((len(self) - start, len(self)), dtype=np.bool_)
+        for row, node in enumerate(range(start, len(self))):
+            parent = self.parents[node]
+            if parent >= start:
+                rows[row] = rows[parent - start]
+            else:
+                rows[row, list(self._lineage(parent))] = True
+            rows[row, node] = True
+        return rows
+
+    def subtree(self, nodes: Sequence[int]) -> "PrefixTree":
+        """A tree of `nodes` alone, numbered by their place there. They must ascend and hold all their ancestors."""
+        tree, renumbered = PrefixTree(), dict[int, int]()
+        for node in nodes:
+            parent = self.parents[node]
+            renumbered[node] = tree.append(renumbered[parent] if parent >= 0 else parent, self.tokens[node])
+        return tree
+
+    def _lineage(self, node: int) -> Iterator[int]:
+        while node >= 0:
+            yield node
+            node = self.parents[node]
+
+
+def cut_to_budget(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
+    """Indices of `sequences`, in groups whose trees have at most `budget` nodes. A longer sequence stands alone."""
+    groups: list[list[int]] = []
+    size, previous = 0, list[int]()
+    # In sorted order a sequence shares no more with any earlier one than with its neighbour.
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        tokens = sequences[index]
+        shared = next((i for i, (a, b) in enumerate(zip(previous, tokens, strict=False)) if a != b), len(previous))
+        size += len(tokens) - shared
+        if size > budget or not groups:
+            groups.append([])
+            size = len(tokens)
+        groups[-1].append(index)
+        previous = tokens
+    return groups

@@ -1,0 +1,1 @@
+"""What the trainer and the services both need of a model: its files, and (with torch) its forward pass."""

@@ -1,0 +1,98 @@
+"""A transformers model that runs prefix trees. The trainer and the embedded engine share it, so they agree."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tokenwire.core import InputError, PrefixTree, TensorSpec, Weights
+
+_DTYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
+
+
+class CausalModel:
+    """`no_tree_reason` is set where a tree's mask would give wrong results. Trees must then be single sequences."""
+
+    def __init__(self, module: Any) -> None:
+        # Eval mode also in training: dropout would make the trainer's logprobs differ from the sampler's.
+        self.module = module.eval()
+        self.config = module.config.get_text_config()
+        self.device: torch.device = module.device
+        self.no_tree_reason: str | None = None
+        self.no_tree_reason = self._rule_out_trees()
+
+    @classmethod
+    def load(cls, folder: Path) -> "CausalModel":
+        """In float32, on the GPU if there is one."""
+        transformers.logging.disable_progress_bar()
+        try:
+            module, report = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+        except Exception as error:  # each library under transformers has its own errors for a bad file
+            raise InputError(f"The model in {folder} cannot be loaded: {error}") from error
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"The model in {folder} lacks {len(missing)} tensors, such as {missing[0]}.")
+        return cls(module.cuda() if torch.cuda.is_available() else module)
+
+    def logits(self, tree: PrefixTree, nodes: Sequence[int]) -> torch.Tensor:
+        """A row of next-token logits for each of `nodes`."""
+        logits: torch.Tensor = self._forward(tree, nodes, 0, use_cache=False).logits[0]
+        return logits
+
+    def extend(self, tree: PrefixTree, nodes: Sequence[int], start: int, cache: Any) -> tuple[torch.Tensor, Any]:
+        """`logits`, running only the nodes from `start` on: `cache` holds those before. Returns the grown cache."""
+        output = self._forward(tree, nodes, start, cache=cache, use_cache=True)
+        return output.logits[0], output.cache
+
+    def weights(self) -> Weights:
+        """A live view of the parameters. A tied one appears once."""
+        parameters = dict(self.module.named_parameters())
+        specs = {name: TensorSpec(dtype=_DTYPE_NAMES[p.dtype], shape=list(p.shape)) for name, p in parameters.items()}
+
+        def read(name: str) -> memoryview:
+            return memoryview(parameters[name].detach().cpu().reshape(-1).view(torch.uint8).numpy())
+
+        return Weights(specs, read)
+
+    @torch.no_grad()
+    def assign(self, weights: Weights) -> None:
+        """Take on weights whose specs equal those of `weights()`."""
+        for name, parameter in self.module.named_parameters():
+            parameter.copy_(torch.frombuffer(weights.read(name), dtype=parameter.dtype).view(parameter.shape))
+
+    def _forward(self, tree: PrefixTree, nodes: Sequence[int], start: int, **options: Any) -> Any:
+        if self.no_tree_reason is None:
+            # Additive, because that is the one form which both eager attention and SDPA take.
+            hidden = torch.from_numpy(~tree.mask(start)).to(self.device)
+            mask = torch.zeros_like(hidden, dtype=self.module.dtype)
+            options["attention_mask"] = mask.masked_fill_(hidden, torch.finfo(mask.dtype).min)[None, None]
+            options["position_ids"] = self._ids(tree.depths[start:])[None]
+        # The model's own head makes the logits, so that any scaling or capping of them is kept.
+        rows = self._ids(nodes) - start
+        return self.module(input_ids=self._ids(tree.tokens[start:])[None], logits_to_keep=rows, **options)
+
+    def _ids(self, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    @torch.no_grad()
+    def _rule_out_trees(self) -> str | None:
+        # These show only in long sequences, so the probe below would miss them.
+        if any(getattr(self.config, setting, None) for setting in _WINDOW_SETTINGS):
+            return "it has windowed attention"
+        if set(getattr(self.config, "layer_types", None) or ()) - {"full_attention"}:
+            return "not all of its layers are full attention"
+        if (getattr(self.config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+            return "its position encoding depends on the longest sequence"
+        tree, second = PrefixTree(), [1, 2, 7, 8]
+        tree.add([1, 2, 3, 4, 5, 6])
+        path = tree.add(second)
+        plain = self.module(input_ids=self._ids(second)[None], use_cache=False).logits[0]
+        try:
+            agrees = (self.logits(tree, path) - plain).abs().max() <= 1e-4 * plain.abs().max()
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            agrees = False
+        return None if agrees else "it does not follow a tree's mask"

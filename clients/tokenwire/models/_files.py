@@ -1,0 +1,60 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from tokenwire.core import InputError
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+_CONFIG_FILES = ("config.json", "generation_config.json")
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+def fetch(model: str, *, weights: bool) -> Path:
+    """The folder of `model`, downloaded if that is a hub name."""
+    if Path(model).is_dir():
+        return Path(model)
+    patterns = [*TOKENIZER_FILES, *_CONFIG_FILES, *(_WEIGHT_FILES if weights else ())]
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except HFValidationError:
+        raise InputError(f"model {model!r} is neither a folder nor a hub name like owner/name.") from None
+    except Exception as error:  # the hub client lets the errors of its HTTP library through
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(
+            f"model {model!r} is not a folder, and could not be downloaded from the hub. Check the name and the "
+            f"network, and set HF_TOKEN if it is gated or private. The cause: {cause}"
+        ) from None
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    """A model's optional JSON file; empty where it has none."""
+    path = folder / name
+    try:
+        data = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return data
+
+
+def tokenizer_fingerprint(folder: Path) -> str:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise InputError(f"{folder} has no tokenizer.json. Save the model's fast tokenizer there.")
+    return hashlib.sha256(path.read_bytes()).hexdigest()
