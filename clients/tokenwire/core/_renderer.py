@@ -49,6 +49,10 @@ def _validate(data: Any) -> BaseRendererConfig:
     return family.model_validate(dict(data), strict=True)
 
 
+def family_name(config: BaseRendererConfig) -> str:
+    return str(type(config).model_fields["name"].default)
+
+
 def dump_renderer(config: BaseRendererConfig) -> dict[str, Any]:
     """JSON that reads back as an equal config, defaults included wherever the family allows that."""
     whole = {"name": None, **config.model_dump(mode="json")}

@@ -1,0 +1,115 @@
+"""What every service has: probes, metrics, the bearer token and JSON bodies."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
+from pydantic_core import from_json
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenwire.core._access import API_KEY_VARIABLE
+from tokenwire.services._errors import ErrorReply, RefusalError, answer_errors, error_response
+from tokenwire.services._loader import Loader
+
+_OPEN_PATHS = ("/health", "/ready", "/metrics")
+
+
+def create_service(
+    name: str, loader: Loader[Any], metrics: CollectorRegistry, *, api_key: str | None, bad_input_status: int
+) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        loader.start()
+        yield
+
+    app = FastAPI(
+        title=f"tokenwire {name}",
+        version=version("tokenwire"),
+        lifespan=lifespan,
+        responses={"4XX": {"model": ErrorReply}},
+    )
+    app.state.loader = loader
+    app.router.route_class = _JsonRoute
+    answer_errors(app, bad_input_status)
+    if api_key:
+        app.add_middleware(_RequireKey, api_key=api_key)
+    seconds = Histogram("tokenwire_request_seconds", "Time to answer.", ["route", "status"], registry=metrics)
+    app.add_middleware(_Measure, seconds=seconds)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """200 as long as the process serves, also while it loads."""
+        return {"status": "ok"}
+
+    @app.get("/ready")
+    async def ready() -> dict[str, str]:
+        """503 until the model is loaded."""
+        if not loader.ready:
+            raise RefusalError(503, "Still loading.")
+        return {"status": "ready"}
+
+    @app.get("/metrics", response_class=Response)
+    async def prometheus_metrics() -> Response:
+        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        # Unlike the standard library's, this parser refuses lone surrogates, NaN and bottomless nesting.
+        try:
+            return from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            raise RefusalError(400, f"The body is not valid JSON: {error}.") from None
+
+
+class _JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"  # `curl -d` calls it a form
+            return await handler(_JsonRequest(request.scope, request.receive))
+
+        return handle
+
+
+class _RequireKey:
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app, self._expected = app, f"Bearer {api_key}".encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+            given = Headers(scope=scope).get("authorization", "").encode("latin-1")
+            if not secrets.compare_digest(given, self._expected):
+                app = error_response(401, f"Send `Authorization: Bearer KEY`, with this server's {API_KEY_VARIABLE}.")
+        await app(scope, receive, send)
+
+
+class _Measure:
+    def __init__(self, app: ASGIApp, seconds: Histogram) -> None:
+        self._app, self._seconds = app, seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.perf_counter(), 500
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        finally:
+            if scope["type"] == "http":
+                route = getattr(scope.get("route"), "path", "other")  # the template, so that labels are bounded
+                self._seconds.labels(route, status).observe(time.perf_counter() - started)

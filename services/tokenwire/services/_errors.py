@@ -1,0 +1,56 @@
+"""Every failure leaves a service as {"error": {"message", "type", "param", "code"}}, which is vLLM's shape."""
+
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from tokenwire.core import InputError
+from tokenwire.core._validation import explain
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorReply(BaseModel):
+    error: ErrorDetail
+
+
+class RefusalError(HTTPException):
+    """Bad input that has a status of its own."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(status, message)
+        self.param = param
+
+
+def error_response(status: int, message: str, param: str | None = None) -> JSONResponse:
+    # Python's phrase for 422 differs between versions.
+    phrase = "UnprocessableEntity" if status == 422 else HTTPStatus(status).phrase.replace(" ", "")
+    detail = ErrorDetail(message=message, type=f"{phrase.removesuffix('Error')}Error", param=param, code=status)
+    return JSONResponse(ErrorReply(error=detail).model_dump(), status)
+
+
+def answer_errors(app: FastAPI, bad_input_status: int) -> None:
+    async def answer(request: Request, error: Exception) -> JSONResponse:
+        if isinstance(error, RequestValidationError):
+            error = explain({**problem, "loc": problem["loc"][1:]} for problem in error.errors())
+        if isinstance(error, InputError):
+            return error_response(bad_input_status, str(error), error.param)
+        if isinstance(error, RefusalError):
+            return error_response(error.status_code, error.detail, error.param)
+        if isinstance(error, HTTPException):
+            response = error_response(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+            response.headers.update(error.headers or {})
+            return response
+        return error_response(500, repr(error))
+
+    for kind in (RequestValidationError, InputError, HTTPException, Exception):
+        app.add_exception_handler(kind, answer)

@@ -1,0 +1,114 @@
+"""Continuous batching. All running streams live in one prefix tree, and the KV cache has an entry per node."""
+
+from collections import defaultdict, deque
+from typing import Any
+
+import torch
+
+from tokenwire.core import PrefixTree
+from tokenwire.core._tree import ROOT
+from tokenwire.models._causal import CausalModel
+from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded._stream import Stream
+
+
+class Batcher:
+    """Another thread may add to `waiting` or abort a stream. All else is for one thread.
+
+    `cache_tokens` bounds what the running streams may grow to, though one stream always runs. `pass_tokens` bounds
+    the new nodes of a forward pass, and with them its mask and its logits.
+    """
+
+    def __init__(self, model: CausalModel, *, cache_tokens: int = 8192, pass_tokens: int = 1024) -> None:
+        self.waiting: deque[Stream] = deque()
+        self.running: list[Stream] = []
+        self._model = model
+        # Without a tree's mask, streams run one at a time and each prompt in one piece.
+        self._cache_tokens = 0 if model.no_tree_reason else cache_tokens
+        self._pass_tokens = float("inf") if model.no_tree_reason else pass_tokens
+        self._tree = PrefixTree()
+        self._cache: Any = None
+
+    def clear_cache(self) -> None:
+        self._tree, self._cache = PrefixTree(), None
+        for stream in self.running:
+            stream.rewind()
+
+    @torch.inference_mode()
+    def step(self, version: str) -> int:
+        """One forward pass, which gives each running stream a token or more of its prompt. Returns the nodes run."""
+        self._retire()
+        self._admit()
+        start = len(self._tree)
+        for stream in self.running:
+            self._grow(stream, start)
+        new_nodes = len(self._tree) - start
+        if new_nodes:
+            self._forward(start, version)
+        self._retire()
+        return new_nodes
+
+    def _admit(self) -> None:
+        prompts = {id(stream.request): len(stream.request.token_ids) for stream in self.running}
+        reserved = sum(prompts.values()) + sum(stream.max_tokens for stream in self.running)
+        while self.waiting:
+            stream = self.waiting[0]
+            if not stream.finished:
+                prompt = 0 if id(stream.request) in prompts else len(stream.request.token_ids)
+                reserved += prompt + stream.max_tokens
+                if self.running and reserved > self._cache_tokens:
+                    return
+                prompts.setdefault(id(stream.request), prompt)
+                self.running.append(stream)
+            self.waiting.popleft()
+
+    def _grow(self, stream: Stream, start: int) -> None:
+        tree, path, salt = self._tree, stream.path, stream.request.cache_salt
+        root = ROOT if salt is None else ROOT - 1 - abs(hash(salt))
+        for token in stream.tokens()[len(path) :]:
+            parent = path[-1] if path else root
+            node = tree.child(parent, token)
+            # The cache keeps no logits, so a node of an earlier pass cannot serve where the stream needs them.
+            if node is None or (node < start and len(path) >= stream.cursor):
+                if len(tree) - start >= self._pass_tokens:
+                    return
+                node = tree.append(parent, token)
+            path.append(node)
+
+    def _forward(self, start: int, version: str) -> None:
+        readers: defaultdict[int, list[Stream]] = defaultdict(list)
+        for stream in self.running:
+            for node in stream.path[stream.cursor :]:
+                readers[node].append(stream)
+        nodes = sorted(readers)  # parents first, so each stream meets its positions in order
+        logits, self._cache = self._model.extend(self._tree, nodes, start, self._cache)
+        if logits.isnan().any():
+            raise FloatingPointError(f"weights version {version} gives NaN logits")
+        for node, row in zip(nodes, logits, strict=True):
+            shared: dict[tuple[float, int, float], Distribution] = {}
+            for stream in readers[node]:
+                params = stream.params
+                settings = (1.0, 0, 1.0) if stream.scoring else (params.temperature, params.top_k, params.top_p)
+                if settings not in shared:
+                    shared[settings] = Distribution(row, *settings)
+                if stream.scoring:
+                    stream.score(shared[settings])
+                else:
+                    stream.sample(shared[settings], version)
+
+    def _retire(self) -> None:
+        """Drop finished streams, and their nodes once there are enough: every token's attention pays for them."""
+        if not any(stream.finished for stream in self.running):
+            return
+        self.running = [stream for stream in self.running if not stream.finished]
+        live = sorted({node for stream in self.running for node in stream.path})
+        if not live:
+            self.clear_cache()
+        elif len(live) < 0.75 * len(self._tree):
+            self._tree = self._tree.subtree(live)
+            renumbered = {old: new for new, old in enumerate(live)}
+            for stream in self.running:
+                stream.path = [renumbered[node] for node in stream.path]
+            kept = torch.tensor(live, device=self._model.device)
+            for layer in self._cache.layers:
+                layer.keys, layer.values = layer.keys.index_select(-2, kept), layer.values.index_select(-2, kept)

@@ -1,0 +1,52 @@
+"""The distribution of one next token."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokenwire.core._generate_api import TokenLogprob
+
+_LEAST_LOGPROB = -9999.0  # what vLLM sends for minus infinity, which JSON lacks
+
+
+class Distribution:
+    """Logits after temperature, top-k and top-p, in that order. Temperature 0 is greedy, with untempered logprobs."""
+
+    def __init__(self, logits: torch.Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> None:
+        self._greedy = temperature == 0
+        logits = logits.float()
+        if not self._greedy:
+            logits = _truncate(logits / temperature, top_k, top_p)
+        self._logprobs: NDArray[np.float32] = logits.log_softmax(-1).cpu().numpy()
+
+    def draw(self, rng: np.random.Generator) -> int:
+        if self._greedy:
+            return int(self._logprobs.argmax())
+        # A race of exponentials. Rounding differs from batch to batch, and this changes a seed's draw only in a
+        # near tie, whereas with a cumulative sum every rare token's slot would shift.
+        return int((self._probs / rng.standard_exponential(len(self._probs))).argmax())
+
+    def describe(self, token: int, alternatives: int) -> list[TokenLogprob]:
+        """`token`, then those of the `alternatives` likeliest tokens that are not it."""
+        likeliest = torch.from_numpy(self._logprobs).topk(min(alternatives, len(self._logprobs))).indices.tolist()
+        return [self._entry(each) for each in dict.fromkeys([token, *likeliest])]
+
+    @cached_property
+    def _probs(self) -> NDArray[np.float64]:
+        return np.exp(self._logprobs, dtype=np.float64)
+
+    def _entry(self, token: int) -> TokenLogprob:
+        logprob = self._logprobs[token]
+        rank = 1 + int(np.count_nonzero(self._logprobs > logprob))
+        return TokenLogprob(token_id=token, logprob=max(float(logprob), _LEAST_LOGPROB), rank=rank)
+
+
+def _truncate(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
+    if 0 < top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
+    if top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        logits = logits.index_fill(0, order[probs.cumsum(0) - probs >= top_p], -torch.inf)
+    return logits

@@ -1,0 +1,113 @@
+"""Joins requests on the event loop to the batcher on its thread."""
+
+import asyncio
+import logging
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+from prometheus_client import CollectorRegistry, Counter
+
+from tokenwire.core import InputError, Weights, WeightsInfo
+from tokenwire.core._generate_api import GenerateRequest, GenerateResponse, Usage
+from tokenwire.models._causal import CausalModel
+from tokenwire.models._files import fetch
+from tokenwire.services.embedded._batcher import Batcher
+from tokenwire.services.embedded._stream import Stream
+
+log = logging.getLogger(__name__)
+
+_UNSTATED_CONTEXT = 8192  # recurrent models state none
+
+
+class Engine:
+    def __init__(self, name: str, metrics: CollectorRegistry) -> None:
+        self.name = name
+        self._model = CausalModel.load(fetch(name, weights=True))
+        config = self._model.config
+        self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
+        eos = getattr(config, "eos_token_id", None)
+        self._eos_ids: list[int] = [eos] if isinstance(eos, int) else eos or []
+        self._batcher = Batcher(self._model)
+        self.served = self._describe("default")
+        # Passes and loads take turns on this one thread, so no pass sees half of an update.
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._jobs: dict[asyncio.Future[None], list[Stream]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._passes = Counter("tokenwire_forward_passes", "Forward passes of the model.", registry=metrics)
+        self._computed = Counter("tokenwire_computed_tokens", "Tokens run through the model.", registry=metrics)
+        if reason := self._model.no_tree_reason:
+            log.warning("%s is run one sequence at a time, because %s", name, reason)
+
+    async def generate(self, request: GenerateRequest) -> GenerateResponse:
+        self._check(request)
+        streams = [Stream(request, index, self.context, self._eos_ids) for index in range(request.sampling_params.n)]
+        job = asyncio.get_running_loop().create_future()
+        self._jobs[job] = streams
+        self._batcher.waiting.extend(streams)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            await job
+        finally:
+            for stream in self._jobs.pop(job):
+                stream.abort()
+        prompt, completion = len(request.token_ids), sum(len(stream.choice.token_ids) for stream in streams)
+        return GenerateResponse(
+            request_id=f"generate-tokens-{uuid.uuid4().hex[:16]}",
+            model=self.name,
+            created=int(time.time()),
+            usage=Usage(prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion),
+            prompt_logprobs=streams[0].prompt_logprobs,
+            choices=[stream.choice for stream in streams],
+        )
+
+    async def load(self, weights: Weights, version: str) -> None:
+        """Running requests go on under the new weights, from a cache that is computed anew."""
+
+        def switch() -> None:
+            self._model.assign(weights)
+            self._batcher.clear_cache()
+            self.served = self._describe(version)
+
+        await asyncio.wrap_future(self._thread.submit(switch))
+
+    def _describe(self, version: str) -> WeightsInfo:
+        weights = self._model.weights()
+        return WeightsInfo(version=version, digest=weights.digest(), tensors=dict(weights.specs))
+
+    def _check(self, request: GenerateRequest) -> None:
+        if len(request.token_ids) >= self.context:
+            message = f"The prompt has {len(request.token_ids)} tokens, which leaves no room in {self.context}."
+            raise InputError(message, param="token_ids")
+        limit = self._model.config.vocab_size
+        stop_ids = request.sampling_params.stop_token_ids
+        for param, ids in (("token_ids", request.token_ids), ("stop_token_ids", stop_ids)):
+            if ids and max(ids) >= limit:
+                raise InputError(f"{param} has {max(ids)}, but the model's ids end at {limit - 1}.", param=param)
+
+    async def _drive(self) -> None:
+        while self._batcher.waiting or self._batcher.running:
+            failure: Exception | None = None
+            try:
+                await asyncio.wrap_future(self._thread.submit(self._step))
+            except Exception as error:
+                failure = error
+            for job, streams in self._jobs.items():
+                if job.done():
+                    continue
+                if failure and any(stream.choice.finish_reason == "abort" for stream in streams):
+                    job.set_exception(failure)
+                elif all(stream.finished for stream in streams):
+                    job.set_result(None)
+
+    def _step(self) -> None:
+        try:
+            self._computed.inc(self._batcher.step(self.served.version))
+            self._passes.inc()
+        except Exception:
+            # The cache may be half written. The requests in this pass fail; those that wait get a clean start.
+            for stream in self._batcher.running:
+                stream.abort()
+            self._batcher.clear_cache()
+            raise

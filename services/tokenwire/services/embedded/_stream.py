@@ -1,0 +1,76 @@
+"""One of a request's `n` samples, from its prompt to its finished choice."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from tokenwire.core import VersionSpan
+from tokenwire.core._generate_api import Choice, ChoiceLogprobs, GenerateRequest, Logprob, SampledLogprob
+from tokenwire.services.embedded._distribution import Distribution
+
+
+class Stream:
+    """`cursor` is the next position whose logits it needs, and `path` has the cache's node for each position so far."""
+
+    def __init__(self, request: GenerateRequest, index: int, context: int, eos_ids: Collection[int]) -> None:
+        self.request = request
+        self.params = request.sampling_params
+        self.max_tokens = min(self.params.max_tokens, context - len(request.token_ids))
+        self.choice = Choice(
+            index=index,
+            finish_reason="",
+            token_ids=[],
+            weight_versions=[],
+            logprobs=None if self.params.logprobs is None else ChoiceLogprobs(content=[]),
+        )
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.path: list[int] = []
+        self.cursor = 0
+        self._eos_ids = () if self.params.ignore_eos else eos_ids
+        self._rng = np.random.default_rng(None if self.params.seed is None else (self.params.seed + index) % 2**64)
+        self.rewind()
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.choice.finish_reason)
+
+    @property
+    def scoring(self) -> bool:
+        """Whether the logits at the cursor score a prompt token, and do not yet make a new one."""
+        return self.cursor < len(self.request.token_ids) - 1
+
+    def tokens(self) -> list[int]:
+        return self.request.token_ids + self.choice.token_ids
+
+    def rewind(self) -> None:
+        """Forget the cache. Scoring that is under way starts again, so that a score comes from one version."""
+        self.path = []
+        self.cursor = len(self.tokens()) - 1
+        if self.params.prompt_logprobs is not None and self.choice.index == 0 and not self.choice.token_ids:
+            self.cursor, self.prompt_logprobs = 0, [None]
+
+    def score(self, distribution: Distribution) -> None:
+        assert self.prompt_logprobs is not None
+        self.cursor += 1
+        entries = distribution.describe(self.request.token_ids[self.cursor], self.params.prompt_logprobs or 0)
+        self.prompt_logprobs.append({entry.token_id: entry for entry in entries})
+
+    def sample(self, distribution: Distribution, version: str) -> None:
+        choice, token = self.choice, distribution.draw(self._rng)
+        self.cursor += 1
+        if not choice.weight_versions or choice.weight_versions[-1].version != version:
+            choice.weight_versions.append(VersionSpan(version=version, start=len(choice.token_ids), end=0))
+        choice.token_ids.append(token)
+        choice.weight_versions[-1].end = len(choice.token_ids)
+        if choice.logprobs is not None:
+            entries = distribution.describe(token, self.params.logprobs or 0)
+            choice.logprobs.content.append(SampledLogprob(**vars(entries[0]), top_logprobs=entries))
+        if token in self._eos_ids:
+            choice.finish_reason = "stop"
+        elif token in self.params.stop_token_ids:
+            choice.finish_reason, choice.stop_reason = "stop", token
+        elif len(choice.token_ids) == self.max_tokens:
+            choice.finish_reason = "length"
+
+    def abort(self) -> None:
+        self.choice.finish_reason = self.choice.finish_reason or "abort"

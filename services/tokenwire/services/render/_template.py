@@ -1,0 +1,40 @@
+"""Runs a model's own chat template. It is evidence at start-up, and never renders a request."""
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenwire.core import Message, Tool
+from tokenwire.services.render._tokenizer import Tokenizer
+
+
+def apply_template(tokenizer: Tokenizer, messages: list[Message], tools: list[Tool] | None = None) -> str | None:
+    """The prompt for the next assistant turn, or None where there is no template or it refuses."""
+    if not tokenizer.chat_template:
+        return None
+    try:
+        template = _compile(tokenizer.chat_template)
+        return template.render(messages=messages, tools=tools, add_generation_prompt=True, **tokenizer.special_tokens)
+    except (TemplateError, TypeError):
+        return None
+
+
+@lru_cache(maxsize=1)
+def _compile(source: str) -> Template:
+    """With the settings and helpers that transformers gives a template."""
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = _to_json
+    jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+    return jinja.from_string(source)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
