@@ -68,9 +68,7 @@ RendererConfig = Annotated[
     BaseRendererConfig,
     PlainValidator(_validate),
     PlainSerializer(dump_renderer),
-    WithJsonSchema(
-        {"type": "object", "properties": {"name": {"enum": list(RENDERER_FAMILIES)}}, "required": ["name"]}
-    ),
+    WithJsonSchema({"type": "object", "properties": {"name": {"enum": list(RENDERER_FAMILIES)}}, "required": ["name"]}),
 ]
 
 

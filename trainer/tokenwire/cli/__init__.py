@@ -1,0 +1,5 @@
+"""The `tokenwire` command. It imports what a command needs only when that command runs."""
+
+from tokenwire.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,78 @@
+"""Starts services as child processes, and sees to it that none outlives the run."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import httpx
+
+from tokenwire.cli._serve import SUPERVISED_VARIABLE
+from tokenwire.core import InputError, ServiceError, ServiceTimeoutError
+from tokenwire.core._access import API_KEY_VARIABLE
+
+_START_SECONDS = 600
+_STOP_SECONDS = 5
+_LOG_LINES = 20
+
+
+class LocalService:
+    """`tokenwire serve ROLE` on a free loopback port. An error that leaves its `with` says so if it has died."""
+
+    def __init__(self, role: str, arguments: list[str], logs: Path, api_key: str) -> None:
+        self._role = role
+        self._log = logs / f"{role}.log"
+        self._ready = False
+        logs.mkdir(exist_ok=True)
+        # The files are downloaded by now, so every process uses the same revision and none waits for the hub.
+        hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                # -P: a file of the user's, such as tokenize.py, must not shadow a module.
+                [sys.executable, "-P", "-m", "tokenwire.cli", "serve", role, *arguments, "--port=0"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=os.environ | hub | {API_KEY_VARIABLE: api_key, SUPERVISED_VARIABLE: "1"},
+                start_new_session=True,  # Ctrl-C reaches the launcher alone, which then stops things in order
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, ServiceError) and self._ready and self._process.poll() is not None:
+            error.add_note(self._report(f"has died, with exit code {self._process.returncode}"))
+        try:
+            self._process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
+        finally:
+            self._process.kill()
+            self._process.communicate()
+
+    def wait_ready(self) -> str:
+        """Returns its URL."""
+        deadline = time.monotonic() + _START_SECONDS
+        with httpx.Client(trust_env=False, timeout=5) as http:
+            while (code := self._process.poll()) is None:
+                if time.monotonic() > deadline:
+                    raise ServiceTimeoutError(self._report(f"was not ready in {_START_SECONDS} s"))
+                listening = re.search(r"is listening on (http://\S+)\n", self._read_log())
+                with suppress(httpx.TransportError):
+                    if listening and http.get(f"{listening[1]}/ready").is_success:
+                        self._ready = True
+                        return listening[1]
+                time.sleep(0.1)
+        raise (InputError if code == 2 else ServiceError)(self._report(f"failed to start, with exit code {code}"))
+
+    def _read_log(self) -> str:
+        return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def _report(self, what: str) -> str:
+        tail = "".join(f"\n  | {line}" for line in self._read_log().splitlines()[-_LOG_LINES:])
+        return f"The {self._role} service {what}. The end of {self._log}:{tail}"

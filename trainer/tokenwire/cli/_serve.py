@@ -1,0 +1,108 @@
+"""`tokenwire serve`."""
+
+import logging
+import os
+import sys
+import threading
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+SUPERVISED_VARIABLE = "_TOKENWIRE_SUPERVISED"
+
+app = typer.Typer(help="Run one service.", no_args_is_help=True)
+log = logging.getLogger(__name__)
+
+
+class Engine(StrEnum):
+    AUTO = "auto"
+    VLLM = "vllm"
+    EMBEDDED = "embedded"
+
+
+_Model = Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="A hub name or a folder.")]
+_Host = Annotated[str, typer.Option(help="The address to listen on.")]
+_Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")]
+_Engine = Annotated[Engine, typer.Option(help="What runs the model.")]
+_Renderer = Annotated[
+    str | None, typer.Option(metavar="NAME_OR_JSON", help="A family or a whole config. Default: inferred.")
+]
+_NoKey = Annotated[bool, typer.Option("--allow-no-key", help="Listen beyond loopback without TOKENWIRE_API_KEY.")]
+
+
+@app.callback()
+def _prepare() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tokenwire").setLevel(logging.INFO)
+    if os.environ.get(SUPERVISED_VARIABLE):
+        threading.Thread(target=_exit_with_launcher, daemon=True).start()
+
+
+@app.command()
+def render(model: _Model, renderer: _Renderer = None, host: _Host = "127.0.0.1", port: _Port = 8000) -> None:
+    """Messages to token ids, and back."""
+    from tokenwire.core import parse_renderer
+    from tokenwire.services.render import create_app
+
+    config = None if renderer is None else parse_renderer(renderer)
+    _listen(create_app(model, config, api_key=_api_key()), host, port)
+
+
+@app.command()
+def policy(
+    model: _Model,
+    engine: _Engine = Engine.AUTO,
+    host: _Host = "127.0.0.1",
+    port: _Port = 8000,
+    allow_no_key: _NoKey = False,
+) -> None:
+    """A model that samples, scores and takes new weights."""
+    from tokenwire.core import InputError
+    from tokenwire.core._access import API_KEY_VARIABLE, is_loopback
+
+    if not (is_loopback(host) or _api_key() or allow_no_key):
+        raise InputError(
+            f"Anyone who reaches {host} could replace this policy's weights. "
+            f"Set {API_KEY_VARIABLE}, or pass --allow-no-key."
+        )
+    _listen(_model_server(model, engine, frozen=False), host, port)
+
+
+@app.command()
+def teacher(model: _Model, engine: _Engine = Engine.AUTO, host: _Host = "127.0.0.1", port: _Port = 8000) -> None:
+    """A frozen model that samples and scores."""
+    _listen(_model_server(model, engine, frozen=True), host, port)
+
+
+def _model_server(model: str, engine: Engine, *, frozen: bool) -> "FastAPI":
+    from tokenwire.core import InputError
+    from tokenwire.recipe._recipe import NO_VLLM
+
+    if engine is Engine.VLLM:
+        raise InputError(f"--engine vllm: {NO_VLLM}.")
+    from tokenwire.services.embedded import create_app
+
+    log.info("The engine is embedded")
+    return create_app(model, frozen=frozen, api_key=_api_key())
+
+
+def _api_key() -> str | None:
+    from tokenwire.core._access import API_KEY_VARIABLE
+
+    return os.environ.get(API_KEY_VARIABLE)
+
+
+def _listen(service: "FastAPI", host: str, port: int) -> None:
+    from tokenwire.services._server import serve
+
+    serve(service, host, port)
+
+
+def _exit_with_launcher() -> None:
+    """The launcher holds the other end of standard input, which closes however the launcher ends."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)

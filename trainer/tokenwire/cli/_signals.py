@@ -1,0 +1,52 @@
+"""Ctrl-C, SIGTERM and a closed terminal all unwind the stack, so that clean-up runs."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+class Interrupted(BaseException):
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    raise Interrupted(number)
+
+
+def interrupt_on_signals(handler: Any = _interrupt) -> None:
+    for number in _SIGNALS:
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning
+            signal.signal(number, handler)
+
+
+def run_interruptibly(work: Coroutine[Any, Any, None]) -> None:
+    """`asyncio.run`, where a signal ends `work` at once: by raising if it is computing, by cancelling if it waits."""
+    received: list[int] = []
+
+    async def main() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+
+        def stop(number: int, _: object) -> None:
+            received.append(number)
+            if asyncio.current_task(loop) is task:
+                raise Interrupted(number)
+            loop.call_soon_threadsafe(task.cancel)
+
+        interrupt_on_signals(stop)
+        try:
+            await work
+        finally:
+            interrupt_on_signals()
+
+    try:
+        asyncio.run(main())
+    except (asyncio.CancelledError, Exception):  # a library may have wrapped the interruption in an error of its own
+        if not received:
+            raise
+    if received:
+        raise Interrupted(received[0])

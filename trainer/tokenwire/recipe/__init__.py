@@ -1,0 +1,6 @@
+"""A recipe: all that a run needs to know, checked before anything loads."""
+
+from tokenwire.recipe._reader import load_recipe
+from tokenwire.recipe._recipe import Recipe
+
+__all__ = ["Recipe", "load_recipe"]

@@ -1,0 +1,1 @@
+"""Environments, algorithms, and the collection of batches. No torch, and no tokenizer."""

@@ -1,0 +1,84 @@
+"""One optimizer step on one batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tokenwire.core import MismatchError, TrainingError
+from tokenwire.models._causal import CausalModel
+from tokenwire.recipe import Recipe
+from tokenwire.rollouts._trace import Sample
+from tokenwire.trainer._layout import Pick, micro_batches
+from tokenwire.trainer._loss import Tokens, loss, mismatch_kl
+
+# Equal float32 weights give about 1e-11.
+_MISMATCH_LIMIT = 1e-5
+_CHECKED_WHEN_FLAT = 8
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    mismatch_kl: float
+    grad_norm: float
+    lr: float
+    loss_tokens: int
+    tree_tokens: int
+
+
+class Learner:
+    def __init__(self, model: CausalModel, recipe: Recipe) -> None:
+        self._model = model
+        self._recipe = recipe
+        self._parameters = list(model.module.parameters())
+        optim = recipe.optim
+        self._optimizer = torch.optim.AdamW(
+            self._parameters, betas=(optim.beta1, optim.beta2), weight_decay=optim.weight_decay, fused=True
+        )
+
+    def step(self, step: int, samples: Sequence[Sample]) -> Update:
+        """The weights change only if the batch has something to learn from, and passes the checks."""
+        picks: list[Pick] = [(sample, positions) for sample in samples if (positions := sample.trained_positions())]
+        lr = self._recipe.optim.lr_at(step, self._recipe.steps)
+        self._optimizer.zero_grad()
+        if picks:
+            total, mismatch, tree_tokens = self.accumulate(picks)
+        else:
+            # No update, but some rollouts are still compared, so that no step's mismatch goes unmeasured.
+            some = samples[:: math.ceil(len(samples) / _CHECKED_WHEN_FLAT)]
+            with torch.no_grad():
+                total, mismatch, tree_tokens = self.accumulate([(each, each.sampled_positions()) for each in some])
+        if not mismatch < _MISMATCH_LIMIT:
+            raise MismatchError(
+                f"Step {step}: the policy server's logprobs are not the trainer's (mismatch_kl {mismatch:.1e}, limit "
+                f"{_MISMATCH_LIMIT:.0e}). It runs other weights or another model config, or ignores the temperature."
+            )
+        grad_norm = self._descend(step, lr) if picks else 0.0
+        return Update(total, mismatch, grad_norm, lr, sum(len(positions) for _, positions in picks), tree_tokens)
+
+    def accumulate(self, picks: Sequence[Pick]) -> tuple[float, float, int]:
+        """Add the loss's gradient, where gradients are on. Returns the loss, the mismatch and the tokens run."""
+        counts = Tokens.of(picks).counts()
+        total, tree_tokens, mismatches = 0.0, 0, []
+        for micro in micro_batches(picks, self._model, self._recipe.batch.micro_batch_tokens):
+            tokens, logprobs = Tokens.of(micro.picks, self._model.device), micro.logprobs(self._model)
+            share = loss(logprobs, tokens, counts, self._recipe.loss)
+            if share.requires_grad:
+                share.backward()
+            total += share.item()
+            tree_tokens += len(micro.tree)
+            compared = tokens.sampled_mask & (tokens.ce_weights == 0)  # `ce` tokens may be a teacher's
+            mismatches.append(mismatch_kl(logprobs, tokens.sampler_logprobs)[compared])
+        mismatch = torch.cat(mismatches)
+        return total, mismatch.sum().item() / max(len(mismatch), 1), tree_tokens
+
+    def _descend(self, step: int, lr: float) -> float:
+        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._recipe.optim.max_grad_norm).item()
+        if not math.isfinite(grad_norm):
+            raise TrainingError(f"Step {step}: the gradient is not finite, and was not applied. Lower optim.lr.")
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        return grad_norm
