@@ -11,6 +11,7 @@ class ServiceClient:
     """`timeout` is the deadline of one call, in seconds. `api_key` defaults to TOKENWIRE_API_KEY."""
 
     _role: ClassVar[str]
+    _connections: ClassVar[int] = 8
 
     def __init__(
         self,
@@ -20,7 +21,9 @@ class ServiceClient:
         timeout: float = 600.0,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self._peer = Peer(self._role, url, api_key=api_key, timeout=timeout, transport=transport)
+        self._peer = Peer(
+            self._role, url, connections=self._connections, api_key=api_key, timeout=timeout, transport=transport
+        )
 
     async def __aenter__(self) -> Self:
         return self

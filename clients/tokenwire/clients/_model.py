@@ -24,6 +24,7 @@ class ModelClient(ServiceClient):
     """Trusts nothing: vLLM ignores unknown fields, cuts output at the context and answers 200 to an abort."""
 
     _role = "model server"
+    _connections = 64  # the server can batch only what is in flight
     _card: ModelCard | None = None
 
     async def card(self) -> ModelCard:

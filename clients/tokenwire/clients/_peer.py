@@ -14,7 +14,6 @@ from tokenwire.core._validation import explain
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
-_CONNECTIONS = 64
 _CONNECT_SECONDS = 10.0
 _RETRY_DELAYS = (0.1, 0.5, 2.0)
 _RETRY_STATUSES = (429, 502, 503, 504)
@@ -24,18 +23,25 @@ class Peer:
     """Has its own connections. Calls are retried, so every route that it is used for must be safe to repeat."""
 
     def __init__(
-        self, role: str, url: str, *, api_key: str | None, timeout: float, transport: httpx.AsyncBaseTransport | None
+        self,
+        role: str,
+        url: str,
+        *,
+        connections: int,
+        api_key: str | None,
+        timeout: float,
+        transport: httpx.AsyncBaseTransport | None,
     ) -> None:
         self.name = f"{role} at {check_url(url)}"
         self._timeout = timeout
-        # Callers queue here and not in httpx's pool, whose cost per call grows with its queue.
-        self._slots = asyncio.Semaphore(_CONNECTIONS)
+        # Callers queue here and not in httpx's pool, whose cost per call grows with its queue and its size.
+        self._slots = asyncio.Semaphore(connections)
         key = api_key or os.environ.get(API_KEY_VARIABLE)
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=_CONNECTIONS, max_keepalive_connections=_CONNECTIONS),
+            limits=httpx.Limits(max_connections=connections, max_keepalive_connections=connections),
             transport=transport,
             trust_env=not is_loopback(httpx.URL(url).host),  # a proxy cannot reach this machine's loopback
         )
@@ -86,6 +92,8 @@ class Peer:
                         if response.status_code < 500:
                             return
                         state = f"{response.status_code}: {_reason(response)}"
+                        if response.status_code not in _RETRY_STATUSES:
+                            raise ServiceError(f"The {self.name} cannot serve ({state})", status=response.status_code)
                     except httpx.RequestError as error:
                         state = repr(error)
                     await asyncio.sleep(0.1)

@@ -11,12 +11,12 @@ from tokenwire.core._validation import StrictModel, refuse
 class SamplingParams(StrictModel):
     """vLLM's names and defaults. Temperature 0 is greedy, and sample i of `n` uses `seed + i`."""
 
-    n: int = Field(1, ge=1, le=16384)
-    max_tokens: int = Field(16, ge=1)
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1, description="0 and -1 keep every token.")
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    n: int = Field(default=1, ge=1, le=16384)
+    max_tokens: int = Field(default=16, ge=1)
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1, description="0 and -1 keep every token.")
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     stop_token_ids: list[TokenId] = Field(default_factory=list)
     ignore_eos: bool = False
 
@@ -33,8 +33,8 @@ class SamplingParams(StrictModel):
 class GenerateParams(SamplingParams):
     """`SamplingParams`, and what the reply should carry. A logprobs count is of alternatives beside the token."""
 
-    logprobs: int | None = Field(None, ge=0, le=20)
-    prompt_logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
     detokenize: Literal[False] = False
 
 
@@ -42,7 +42,7 @@ class GenerateRequest(StrictModel):
     token_ids: list[TokenId] = Field(min_length=1)
     sampling_params: GenerateParams
     model: str | None = None
-    cache_salt: str | None = Field(None, pattern=r"^[^@/]{1,128}$")
+    cache_salt: str | None = Field(default=None, pattern=r"^[^@/]{1,128}$")
 
 
 class Logprob(BaseModel):

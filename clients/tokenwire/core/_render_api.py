@@ -58,7 +58,9 @@ class ChatMessage(StrictModel):
 
 
 class ConfigRequest(StrictModel):
-    renderer: RendererConfig | None = Field(None, description="Replaces the server's renderer for this request.")
+    renderer: RendererConfig | None = Field(
+        default=None, description="Replaces the server's renderer for this request."
+    )
 
 
 class RenderRequest(ConfigRequest):
@@ -66,7 +68,7 @@ class RenderRequest(ConfigRequest):
     tools: list[Tool] | None = None
     add_generation_prompt: bool = True
     allow_control_tokens: bool = Field(
-        False, description="Let control-token text in system, user and tool content become control ids."
+        default=False, description="Let control-token text in system, user and tool content become control ids."
     )
 
 

@@ -1,5 +1,6 @@
 """A transformers model that runs prefix trees. The trainer and the embedded engine share it, so they agree."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from tokenwire.core import InputError, PrefixTree, TensorSpec, Weights
 
 _DTYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
+_LOADING = threading.Lock()  # transformers patches its own classes while it loads, and two loads undo each other
 
 
 class CausalModel:
@@ -29,11 +31,13 @@ class CausalModel:
         """In float32, on the GPU if there is one."""
         transformers.logging.disable_progress_bar()
         try:
-            module, report = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
+            with _LOADING:
+                loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                    folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+                )
         except Exception as error:  # each library under transformers has its own errors for a bad file
             raise InputError(f"The model in {folder} cannot be loaded: {error}") from error
+        module, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"The model in {folder} lacks {len(missing)} tensors, such as {missing[0]}.")
         return cls(module.cuda() if torch.cuda.is_available() else module)

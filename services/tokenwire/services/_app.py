@@ -36,8 +36,9 @@ def create_service(
         responses={"4XX": {"model": ErrorReply}},
     )
     app.state.loader = loader
+    app.state.bad_input_status = bad_input_status
     app.router.route_class = _JsonRoute
-    answer_errors(app, bad_input_status)
+    answer_errors(app)
     if api_key:
         app.add_middleware(_RequireKey, api_key=api_key)
     seconds = Histogram("tokenwire_request_seconds", "Time to answer.", ["route", "status"], registry=metrics)
@@ -50,9 +51,11 @@ def create_service(
 
     @app.get("/ready")
     async def ready() -> dict[str, str]:
-        """503 until the model is loaded."""
-        if not loader.ready:
+        """503 until the model is loaded, and 500 if it cannot be."""
+        if not loader.future.done():
             raise RefusalError(503, "Still loading.")
+        if failure := loader.future.exception():
+            raise RefusalError(500, f"Loading failed: {failure}")
         return {"status": "ready"}
 
     @app.get("/metrics", response_class=Response)
@@ -68,7 +71,8 @@ class _JsonRequest(Request):
         try:
             return from_json(await self.body(), allow_inf_nan=False)
         except ValueError as error:
-            raise RefusalError(400, f"The body is not valid JSON: {error}.") from None
+            status = self.app.state.bad_input_status
+            raise RefusalError(status, f"The body is not valid JSON: {error}.") from None
 
 
 class _JsonRoute(APIRoute):

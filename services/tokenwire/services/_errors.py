@@ -38,12 +38,12 @@ def error_response(status: int, message: str, param: str | None = None) -> JSONR
     return JSONResponse(ErrorReply(error=detail).model_dump(), status)
 
 
-def answer_errors(app: FastAPI, bad_input_status: int) -> None:
+def answer_errors(app: FastAPI) -> None:
     async def answer(request: Request, error: Exception) -> JSONResponse:
         if isinstance(error, RequestValidationError):
             error = explain({**problem, "loc": problem["loc"][1:]} for problem in error.errors())
         if isinstance(error, InputError):
-            return error_response(bad_input_status, str(error), error.param)
+            return error_response(app.state.bad_input_status, str(error), error.param)
         if isinstance(error, RefusalError):
             return error_response(error.status_code, error.detail, error.param)
         if isinstance(error, HTTPException):

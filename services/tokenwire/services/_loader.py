@@ -19,10 +19,6 @@ class Loader(Generic[_Loaded]):
         # A daemon, so that a stop signal need not wait for a download.
         threading.Thread(target=self._run, name="load", daemon=True).start()
 
-    @property
-    def ready(self) -> bool:
-        return self.future.done() and self.future.exception() is None
-
     async def get(self) -> _Loaded:
         """A request that comes early waits here."""
         return self.future.result() if self.future.done() else await asyncio.wrap_future(self.future)

@@ -44,7 +44,7 @@ class PolicyConfig(StrictModel):
 
 class Recipe(StrictModel):
     model: str = Field(min_length=1)
-    steps: int = Field(20, ge=1)
+    steps: int = Field(default=20, ge=1)
     seed: int = 0
     renderer: RendererConfig | None = None
     algo: AlgorithmConfig = GrpoConfig()

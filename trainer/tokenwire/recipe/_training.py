@@ -8,12 +8,12 @@ from tokenwire.core._validation import StrictModel, one_of
 
 
 class OptimConfig(StrictModel):
-    lr: float = Field(1e-6, gt=0)
+    lr: float = Field(default=1e-6, gt=0)
     schedule: Literal["linear", "constant"] = "linear"
-    beta1: float = Field(0.9, ge=0, lt=1)
-    beta2: float = Field(0.999, ge=0, lt=1)
-    weight_decay: float = Field(0.01, ge=0)
-    max_grad_norm: float = Field(1.0, gt=0)
+    beta1: float = Field(default=0.9, ge=0, lt=1)
+    beta2: float = Field(default=0.999, ge=0, lt=1)
+    weight_decay: float = Field(default=0.01, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
 
     def lr_at(self, step: int, steps: int) -> float:
         """Step 1 has the full rate, and linear decay would reach 0 one step after the last."""
@@ -24,28 +24,28 @@ class IpoLoss(StrictModel):
     """Trusts a token while its probability is within `eps` of the sampler's."""
 
     type: Literal["ipo"] = "ipo"
-    eps: float = Field(0.3, gt=0)
-    adv_tau: float = Field(1.0, ge=0)
-    kl_tau: float = Field(0.0, ge=0)
+    eps: float = Field(default=0.3, gt=0)
+    adv_tau: float = Field(default=1.0, ge=0)
+    kl_tau: float = Field(default=0.0, ge=0)
 
 
 class DppoLoss(StrictModel):
     """Trusts a token until its probability has moved too far in the direction of its advantage."""
 
     type: Literal["dppo"] = "dppo"
-    mask_low: float = Field(0.2, gt=0)
-    mask_high: float = Field(0.2, gt=0)
-    adv_tau: float = Field(1.0, ge=0)
-    kl_tau: float = Field(0.001, ge=0)
+    mask_low: float = Field(default=0.2, gt=0)
+    mask_high: float = Field(default=0.2, gt=0)
+    adv_tau: float = Field(default=1.0, ge=0)
+    kl_tau: float = Field(default=0.001, ge=0)
 
 
 class IcepopLoss(StrictModel):
     """Trusts a token while the ratio of its probability to the sampler's is in a range."""
 
     type: Literal["icepop"] = "icepop"
-    ratio_low: float = Field(0.2, gt=0, lt=1)
-    ratio_high: float = Field(5.0, gt=1)
-    adv_tau: float = Field(1.0, ge=0)
+    ratio_low: float = Field(default=0.2, gt=0, lt=1)
+    ratio_high: float = Field(default=5.0, gt=1)
+    adv_tau: float = Field(default=1.0, ge=0)
 
 
 LossConfig = Annotated[

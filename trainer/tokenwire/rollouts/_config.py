@@ -7,14 +7,14 @@ from tokenwire.core._validation import StrictModel
 
 
 class BatchConfig(StrictModel):
-    prompts: int = Field(8, ge=1)
-    group_size: int = Field(8, ge=1, le=16384)
-    micro_batch_tokens: int = Field(1024, ge=1)
+    prompts: int = Field(default=8, ge=1)
+    group_size: int = Field(default=8, ge=1, le=16384)
+    micro_batch_tokens: int = Field(default=1024, ge=1)
 
 
 class SamplingConfig(StrictModel):
     temperature: float = 1.0
-    max_tokens: int = Field(256, ge=1)
+    max_tokens: int = Field(default=256, ge=1)
     top_p: float = 1.0
     top_k: int = 0
 

@@ -12,6 +12,8 @@ def export(model: CausalModel, source: Path, target: Path) -> None:
     partial = target.with_name(f"{target.name}.partial")
     try:
         model.module.save_pretrained(partial)
+        for path in partial.glob("*.safetensors"):
+            shutil.copymode(partial / "config.json", path)  # safetensors ignores the umask, and hides it from others
         for name in TOKENIZER_FILES:
             if (source / name).is_file():
                 shutil.copyfile(source / name, partial / name)

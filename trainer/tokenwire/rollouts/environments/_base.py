@@ -35,7 +35,7 @@ class Environment(ABC):
 
 class BaseEnvironmentConfig(StrictModel):
     type: str
-    name: str | None = Field(None, min_length=1)
+    name: str | None = Field(default=None, min_length=1)
     algo: AlgorithmConfig | None = None
 
     @property

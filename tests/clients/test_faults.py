@@ -1,0 +1,104 @@
+"""Peers that misbehave. The starting point of each fake reply is one that vLLM gave."""
+
+import asyncio
+import copy
+import json
+
+import httpx
+import pytest
+
+from tests.support import VECTORS, read_rows
+from tokenwire.clients import RenderClient, WeightsClient, _peer
+from tokenwire.clients._model import ModelClient
+from tokenwire.core import SamplingParams, ServiceError, ServiceTimeoutError, TensorSpec, Weights
+
+URL = "http://127.0.0.1:1"
+VLLM = {case["name"]: case["response"] for case in read_rows(VECTORS / "vllm.jsonl")}
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(_peer, "_RETRY_DELAYS", (0, 0, 0))
+
+
+def scripted(*replies):
+    """A transport that gives these in turn and then keeps to the last, and the requests that it got."""
+    requests = []
+
+    def handle(request):
+        requests.append(request)
+        reply = replies[min(len(requests), len(replies)) - 1]
+        if isinstance(reply, Exception):
+            raise reply
+        return httpx.Response(reply, text="no") if isinstance(reply, int) else httpx.Response(200, json=reply)
+
+    return httpx.MockTransport(handle), requests
+
+
+async def test_passing_faults_are_retried():
+    transport, _ = scripted(503, httpx.ReadError("reset"), {"token_ids": [1]})
+    assert await RenderClient(URL, transport=transport).tokenize("a") == [1]
+
+
+@pytest.mark.parametrize(
+    ("reply", "tries", "message"),
+    [
+        (400, 1, "with 400"),
+        (500, 1, "with 500"),
+        (503, 4, "with 503"),
+        (httpx.ConnectError("refused"), 4, "could not be reached"),
+        ({"tokens": []}, 1, "token_ids is required"),
+    ],
+)
+async def test_lasting_fault_names_the_peer(reply, tries, message):
+    transport, requests = scripted(reply)
+    with pytest.raises(ServiceError, match=f"render service at {URL}.*{message}"):
+        await RenderClient(URL, transport=transport).tokenize("a")
+    assert len(requests) == tries
+
+
+async def test_peer_that_never_answers_runs_into_the_deadline():
+    client = RenderClient(URL, timeout=0.05, transport=httpx.MockTransport(lambda _: asyncio.Event().wait()))
+    with pytest.raises(ServiceTimeoutError, match=f"render service at {URL} did not answer POST /tokenize"):
+        await client.tokenize("a")
+    with pytest.raises(ServiceTimeoutError, match=f"render service at {URL} was not ready"):
+        await client.wait_ready(0.05)
+
+
+async def test_every_sampling_field_is_sent():
+    transport, requests = scripted(VLLM["models"], VLLM["generate_n2"])
+    samples = await ModelClient(URL, transport=transport).sample([1], SamplingParams(n=2), None)
+    assert [sample.completion_ids for sample in samples] == [[504, 3575, 282], [38634, 28, 4649]]
+    assert json.loads(requests[1].content)["sampling_params"].keys() > SamplingParams.model_fields.keys()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda choices: choices.pop(), "1 choices where 2"),
+        (lambda choices: choices[0].update(VLLM["generate_during_pause_abort"]["choices"][0]), "'abort'"),
+        (lambda choices: choices[0]["logprobs"]["content"].pop(), "a logprob for each"),
+        (lambda choices: choices[0]["weight_versions"][0].update(end=2), "a weight version for each"),
+    ],
+)
+async def test_incomplete_reply_is_an_error(damage, message):
+    reply = copy.deepcopy(VLLM["generate_n2"])
+    damage(reply["choices"])
+    with pytest.raises(ServiceError, match=message):
+        await ModelClient(URL, transport=scripted(VLLM["models"], reply)[0]).sample([1], SamplingParams(n=2), None)
+
+
+async def test_scores_are_read_by_id_and_a_missing_one_never_becomes_zero():
+    client = ModelClient(URL, transport=scripted(VLLM["models"], VLLM["score_prompt_logprobs_topk"])[0])
+    assert await client.score([1, 28, 198], None) == pytest.approx([0, -3.19489, -2.83827], abs=1e-5)
+    with pytest.raises(ServiceError, match="no logprob for token 5 at position 1"):
+        await client.score([1, 5, 198], None)
+    with pytest.raises(ServiceError, match="scores 3 of 2"):
+        await client.score([1, 28], None)
+
+
+async def test_push_that_is_acknowledged_but_not_applied_is_an_error():
+    weights = Weights({"w": TensorSpec(dtype="F32", shape=[1])}, lambda _: memoryview(bytes(4)))
+    transport, _ = scripted({"version": "v1", "digest": weights.digest()}, {"version": "v1", "digest": "the old one"})
+    with pytest.raises(ServiceError, match="push was not applied"):
+        await WeightsClient(URL, transport=transport).push(weights, version="v1")

@@ -1,0 +1,72 @@
+import os
+import random
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import SMOLLM2, save_model, serving, tiny_module, tiny_tokenizer, unavailable
+from tokenwire.core import InputError
+from tokenwire.models._files import fetch
+from tokenwire.rollouts.environments._reverse import Reverse
+from tokenwire.services import embedded, render
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ.pop("TOKENWIRE_API_KEY", None)
+
+
+def from_hub(name, *, weights, hint=""):
+    try:
+        return fetch(name, weights=weights)
+    except InputError:
+        return unavailable(f"{name} cannot be downloaded{hint}")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return from_hub(SMOLLM2, weights=True)
+
+
+@pytest.fixture(scope="session")
+def qwen3():
+    variable = "TOKENWIRE_QWEN3_TOKENIZER"
+    return from_hub(os.environ.get(variable, "Qwen/Qwen3-0.6B"), weights=False, hint=f"; set {variable} to a folder")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of `tiny_module()`."""
+    return save_model(tiny_module(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def undecided(tmp_path_factory):
+    """A tiny model that has been taught to reverse a list half of the time and to copy it otherwise."""
+    module, tokenizer, rng = tiny_module(), tiny_tokenizer(), random.Random(0)
+    optimizer, tasks = torch.optim.AdamW(module.parameters(), lr=1e-3), Reverse().train_tasks
+    for _ in range(500):
+        chats = [
+            [*task.prompt, {"role": "assistant", "content": rng.choice([task.answer, task.prompt[-1]["content"]])}]
+            for task in rng.sample(tasks, 16)
+        ]
+        ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
+        logits = module(input_ids=ids[:, :-2], logits_to_keep=6).logits  # three names, two commas and the end
+        torch.nn.functional.cross_entropy(logits.transpose(1, 2), ids[:, -7:-1]).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return save_model(module, tmp_path_factory.mktemp("undecided"))
+
+
+@pytest.fixture(scope="session")
+def render_url(tiny):
+    with serving(render.create_app(str(tiny))) as url:
+        yield url
+
+
+@pytest.fixture
+def policy_url(tiny):
+    """A new one for each test, because tests push to it."""
+    with serving(embedded.create_app(str(tiny))) as url:
+        yield url

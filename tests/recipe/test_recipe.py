@@ -1,0 +1,93 @@
+import pytest
+from renderers import Qwen3RendererConfig
+
+from tokenwire.core import InputError
+from tokenwire.recipe import load_recipe
+from tokenwire.recipe._reader import BUILTINS
+
+LEAST = '# Zoë\nmodel = "owner/name"\n[[env]]\ntype = "reverse"\n'
+
+
+@pytest.mark.parametrize("name", BUILTINS)
+def test_resolved_recipe_reads_back_as_itself(name, tmp_path):
+    recipe = load_recipe(name, ["loss.type=dppo", "env.0.algo.divide_by_std=true"])
+    (tmp_path / "recipe.json").write_text(recipe.model_dump_json())
+    assert load_recipe(tmp_path / "recipe.json") == recipe
+
+
+def test_set_reaches_tables_lists_and_the_renderer():
+    overrides = ["optim.lr=2e-5", "env.0.name=mine", "renderer.name=qwen3", "renderer.enable_thinking=false"]
+    recipe = load_recipe("quickstart", [*overrides, 'policy.urls=["http://policy:8000/"]'])
+    assert (recipe.optim.lr, recipe.env[0].name, recipe.policy.urls) == (2e-5, "mine", ["http://policy:8000"])
+    assert recipe.renderer == Qwen3RendererConfig(enable_thinking=False)
+
+
+def test_set_keeps_a_date_as_text():
+    recipe = load_recipe("quickstart", ["renderer.name=gpt-oss", "renderer.conversation_start_date=2026-01-02"])
+    assert recipe.renderer.conversation_start_date == "2026-01-02"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stpes=3", "stpes is not a known key. Did you mean steps"),
+        ("optim.learning_rate=1", "optim.learning_rate is not a known key. Known here: lr, "),
+        ("env.0.nmae=x", "env.0.nmae is not a known key"),
+        ("loss.mask_low=0.1", "loss.mask_low is not a known key"),
+        ("renderer.enable_thinking=false", "renderer.enable_thinking is not an option of chatml"),
+        ("algo.type=gpro", "algo.type cannot be 'gpro'. Did you mean grpo"),
+        ("sampling.top_p=0.9", "sampling.top_p: the trainer cannot reproduce"),
+        ("sampling.top_k=20", "sampling.top_k: the trainer cannot reproduce"),
+        ("sampling.temperature=0", "sampling.temperature: training needs at least"),
+        ("batch.group_size=1", "batch.group_size must be at least 2"),
+        ("steps=true", "steps should be a valid integer, not True"),
+        ("optim.lr=nan", "optim.lr should be a finite number"),
+        ("optim=3", "optim should be a table"),
+        ("env=[]", "env cannot be empty"),
+        ("env=[{type='reverse'}, {type='reverse'}]", "env.1.name must tell it from"),
+        ("render.url=render:8000", "render.url: 'render:8000' is not a URL"),
+        ("policy.engine=vllm", "policy.engine cannot be 'vllm'"),
+        ("policy.urls=['http://a', 'http://b']", "one policy server"),
+        ("policy={urls=['http://a'], engine='embedded'}", "policy.engine is for a server that `run` starts"),
+        ("env.name=x", "env is a list of 1"),
+        ("steps.x=1", "steps is a value"),
+        ("steps", "write KEY=VALUE"),
+    ],
+)
+def test_mistake_is_refused_by_name(override, message):
+    with pytest.raises(InputError) as error:
+        load_recipe("quickstart", [override])
+    assert message in str(error.value)
+
+
+def test_secret_in_a_url_is_refused_and_not_repeated():
+    with pytest.raises(InputError, match="TOKENWIRE_API_KEY") as error:
+        load_recipe("quickstart", ["render.url=http://me:hunter2@render"])
+    assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_file_reads_the_same_however_an_editor_saved_it(tmp_path, encoding, newline):
+    (tmp_path / "r.toml").write_text(LEAST, encoding=encoding, newline=newline)
+    recipe = load_recipe(tmp_path / "r.toml")
+    assert (recipe.model, recipe.algo.type, recipe.loss.type, recipe.renderer) == ("owner/name", "grpo", "ipo", None)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"steps = 1\nmodel = x", r"r\.toml is not valid TOML.*line 2"), (b"\n# Zo\xeb\n", "line 2 is not UTF-8")],
+)
+def test_unreadable_file_is_named_with_its_line(tmp_path, content, message):
+    (tmp_path / "r.toml").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "r.toml")
+
+
+def test_model_folder_is_relative_to_the_recipe_and_in_set_to_the_shell(tmp_path, monkeypatch):
+    for folder in ("recipes/owner/name", "owner/name"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "recipes/r.toml").write_text(LEAST, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    assert load_recipe("recipes/r.toml").model == str(tmp_path / "recipes/owner/name")
+    assert load_recipe("recipes/r.toml", ["model=owner/name"]).model == str(tmp_path / "owner/name")

@@ -1,0 +1,60 @@
+import asyncio
+import re
+import threading
+
+import httpx
+import pytest
+import torch
+
+from tests.support import tiny_module
+from tokenwire.clients import InferenceClient, WeightsClient
+from tokenwire.core import SamplingParams, ServiceError
+from tokenwire.models._causal import CausalModel
+from tokenwire.services.embedded._stream import Stream
+
+
+def passes(url):
+    return float(re.search(r"^tokenwire_forward_passes_total (\S+)", httpx.get(f"{url}/metrics").text, re.M)[1])
+
+
+async def test_concurrent_requests_are_batched(render_url, policy_url):
+    params = SamplingParams(max_tokens=200, ignore_eos=True, temperature=0)
+    async with InferenceClient(render_url, policy_url) as client:
+        replies = await asyncio.gather(*(client.sample([5, last], params) for last in range(10, 26)))
+    assert passes(policy_url) < sum(len(reply.completion_ids) for (reply,) in replies) / 2
+
+
+def test_unknown_field_is_refused_where_vllm_would_ignore_it(policy_url):
+    body = {"token_ids": [1], "sampling_params": {"temprature": 0}}
+    response = httpx.post(f"{policy_url}/inference/v1/generate", json=body)
+    assert response.status_code == 400
+    assert "Did you mean temperature?" in response.json()["error"]["message"]
+
+
+def test_request_whose_client_hung_up_is_aborted(policy_url, monkeypatch):
+    aborted = threading.Event()
+    abort = Stream.abort
+
+    def spy(stream):
+        if not stream.finished:
+            aborted.set()
+        abort(stream)
+
+    monkeypatch.setattr(Stream, "abort", spy)
+    httpx.get(f"{policy_url}/v1/models")
+    body = {"token_ids": [1], "sampling_params": {"n": 4000, "max_tokens": 250, "ignore_eos": True}}
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(f"{policy_url}/inference/v1/generate", json=body, timeout=1)
+    assert aborted.wait(60)
+
+
+async def test_failed_pass_fails_its_requests_and_the_engine_goes_on(render_url, policy_url):
+    model = CausalModel(tiny_module())
+    with torch.no_grad():
+        model.module.model.norm.weight[0] = torch.nan
+    async with InferenceClient(render_url, policy_url) as client, WeightsClient(policy_url) as policy:
+        await policy.push(model.weights(), version="bad")
+        with pytest.raises(ServiceError, match="version bad gives NaN"):
+            await client.score([1, 2, 3])
+        await policy.push(CausalModel(tiny_module()).weights(), version="good")
+        assert len(await client.score([1, 2, 3])) == 3

@@ -1,0 +1,143 @@
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import CONTEXT, END, plain_logprobs, tiny_module
+from tokenwire.core._generate_api import GenerateParams, GenerateRequest
+from tokenwire.models._causal import CausalModel
+from tokenwire.services.embedded._batcher import Batcher
+from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded._stream import Stream
+
+PROMPT = list(range(10, 40))
+
+
+def submit(batcher, prompt, cache_salt=None, eos=(), **params):
+    params = GenerateParams(**{"logprobs": 0, "seed": 0} | params)
+    request = GenerateRequest(token_ids=prompt, sampling_params=params, cache_salt=cache_salt)
+    streams = [Stream(request, index, CONTEXT, eos) for index in range(params.n)]
+    batcher.waiting.extend(streams)
+    return streams
+
+
+def drain(batcher, version="v"):
+    """The nodes run by each pass."""
+    passes = []
+    while batcher.waiting or batcher.running:
+        passes.append(batcher.step(version))
+    return passes
+
+
+def logprobs(stream):
+    return [entry.logprob for entry in stream.choice.logprobs.content]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {}),
+        ("qwen3", {}),
+        ("gpt2", {}),
+        ("granite", {"logits_scaling": 4.0}),
+        ("mistral", {"sliding_window": 16}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("mamba", {}),
+    ],
+)
+def test_crowd_of_requests_gets_the_logprobs_of_plain_passes(kind, settings):
+    """Staggered arrivals, prompts in pieces, a queue and cache compaction, all at once."""
+    module, rng, streams = tiny_module(kind, **settings), random.Random(0), []
+    batcher = Batcher(CausalModel(module), cache_tokens=150, pass_tokens=16)
+    for seed in range(16):
+        prompt = PROMPT[: rng.choice([1, 20, 30])] + [rng.randrange(3, 6) for _ in range(rng.randrange(4))]
+        options = {"max_tokens": rng.randint(1, 12), "temperature": rng.choice([0.1, 0.6, 1, 1.3])}
+        streams += submit(batcher, prompt, n=3, seed=seed, prompt_logprobs=rng.choice([None, 0]), **options)
+        for _ in range(rng.randrange(3)):
+            batcher.step("v")
+    drain(batcher)
+    for stream in streams:
+        ids, size = stream.tokens(), len(stream.request.token_ids)
+        assert len(ids) == size + stream.params.max_tokens
+        tempered = plain_logprobs(module, ids, stream.params.temperature)
+        assert logprobs(stream) == pytest.approx(tempered[size - 1 :], abs=1e-4)
+        if stream.params.prompt_logprobs is not None and stream.choice.index == 0:
+            scores = [
+                entry[token].logprob for token, entry in zip(ids[1:size], stream.prompt_logprobs[1:], strict=True)
+            ]
+            assert scores == pytest.approx(plain_logprobs(module, ids)[: size - 1], abs=1e-4)
+
+
+@pytest.fixture
+def batcher():
+    return Batcher(CausalModel(tiny_module()))
+
+
+def test_requests_share_passes_and_prefixes_and_each_token_is_run_once(batcher):
+    for last in (50, 51, 52):
+        submit(batcher, [*PROMPT, last], temperature=0, max_tokens=4)
+    assert batcher.step("v") == len(PROMPT) + 3
+    submit(batcher, [*PROMPT, 53], n=8, max_tokens=1)
+    assert drain(batcher) == [3 + 1, 3, 3]
+
+
+def test_requests_with_different_salts_share_nothing(batcher):
+    for salt in ("a", "b", "b"):
+        submit(batcher, PROMPT, salt, max_tokens=1)
+    assert drain(batcher) == [2 * len(PROMPT)]
+
+
+def test_sample_i_uses_seed_plus_i_whatever_else_is_in_the_batch(batcher):
+    group = submit(batcher, PROMPT, n=3, seed=7)
+    submit(batcher, PROMPT[5:], n=2)
+    drain(batcher)
+    (alone,) = submit(batcher, PROMPT, seed=9)
+    drain(batcher)
+    assert alone.choice.token_ids == group[2].choice.token_ids != group[1].choice.token_ids
+
+
+def test_completion_that_spans_an_update_says_which_weights_sampled_each_token():
+    model, new = CausalModel(tiny_module()), tiny_module(seed=1)
+    batcher = Batcher(model)
+    (stream,) = submit(batcher, PROMPT, max_tokens=5)
+    batcher.step("old")
+    batcher.step("old")
+    model.assign(CausalModel(new).weights())
+    batcher.clear_cache()
+    drain(batcher, "new")
+    spans = [(span.version, span.start, span.end) for span in stream.choice.weight_versions]
+    assert spans == [("old", 0, 2), ("new", 2, 5)]
+    expected = plain_logprobs(tiny_module(), stream.tokens())[-5:-3] + plain_logprobs(new, stream.tokens())[-3:]
+    assert logprobs(stream) == pytest.approx(expected, abs=1e-4)
+
+
+def test_sampling_ends_at_the_end_token_a_stop_token_or_the_context(batcher):
+    (free,) = submit(batcher, PROMPT, max_tokens=4)
+    drain(batcher)
+    ids = free.choice.token_ids
+    streams = [
+        *submit(batcher, PROMPT, eos=[END, ids[1]]),
+        *submit(batcher, PROMPT, eos=[ids[1]], ignore_eos=True, stop_token_ids=[ids[2]]),
+        *submit(batcher, [5] * (CONTEXT - 3), max_tokens=50),
+    ]
+    drain(batcher)
+    ends = [(len(s.choice.token_ids), s.choice.finish_reason, s.choice.stop_reason) for s in streams]
+    assert ends == [(2, "stop", None), (3, "stop", ids[2]), (3, "length", None)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.5, 0.3, 0.2]),
+        ({"temperature": 0.5}, [25 / 38, 9 / 38, 4 / 38]),
+        ({"top_k": 2}, [0.625, 0.375, 0]),
+        ({"top_p": 0.7}, [0.625, 0.375, 0]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_their_logprobs_say(settings, expected):
+    distribution, rng = Distribution(torch.tensor([0.5, 0.3, 0.2]).log(), **settings), np.random.default_rng(0)
+    counts = Counter(distribution.draw(rng) for _ in range(20_000))
+    assert [counts[token] / 20_000 for token in range(3)] == pytest.approx(expected, abs=0.01)
+    assert np.exp([distribution.describe(token, 0)[0].logprob for token in range(3)]) == pytest.approx(expected)

@@ -1,0 +1,102 @@
+"""The embedded engine beside vLLM: its recorded replies, and a live one where TOKENWIRE_VLLM names the command."""
+
+import json
+import os
+import socket
+import subprocess
+
+import httpx
+import pytest
+
+from tests.support import SMOLLM2, VECTORS, read_rows, serving, unavailable
+from tokenwire.clients import InferenceClient
+from tokenwire.core import SamplingParams
+from tokenwire.services import embedded, render
+
+RECORDED = {case["name"]: case for case in read_rows(VECTORS / "vllm.jsonl")}
+# Those that involve no luck: greedy, or one token with a probability of 0.94 or more.
+REPLIES = [name for name in RECORDED if name.startswith(("generate_processed", "generate_stop", "generate_top"))]
+
+
+@pytest.fixture(scope="module")
+def engine_url(smollm2, tmp_path_factory):
+    """With the context that vLLM had."""
+    folder = tmp_path_factory.mktemp("short-context")
+    (folder / "model.safetensors").symlink_to(smollm2 / "model.safetensors")
+    config = json.loads((smollm2 / "config.json").read_text()) | {"max_position_embeddings": 1024}
+    (folder / "config.json").write_text(json.dumps(config))
+    with serving(embedded.create_app(str(folder))) as url:
+        yield url
+
+
+def replay(url, name):
+    case = RECORDED[name]
+    return httpx.post(url + case["path"], json=case["request"], timeout=120), case
+
+
+def assert_part_of(ours, theirs):
+    """All that we say, vLLM says too."""
+    if isinstance(ours, dict):
+        if ours.get("logprob") == -9999:  # which of the tokens that were cut is named is arbitrary
+            ours = {"logprob": -9999}
+        for key, value in ours.items():
+            assert_part_of(value, theirs[key])
+    elif isinstance(ours, list):
+        for mine, other in zip(ours, theirs, strict=True):
+            assert_part_of(mine, other)
+    else:
+        assert ours == (pytest.approx(theirs, abs=1e-4) if isinstance(ours, float) else theirs)
+
+
+@pytest.mark.parametrize("name", REPLIES)
+def test_choices_are_vllms(engine_url, name):
+    response, case = replay(engine_url, name)
+    for part in ("choices", "usage", "prompt_logprobs"):
+        assert_part_of(response.json()[part], case["response"][part])
+
+
+@pytest.mark.parametrize("name", ["score_prompt_logprobs", "score_prompt_logprobs_topk"])
+def test_scores_are_vllms(engine_url, name):
+    response, case = replay(engine_url, name)
+    ours, theirs = response.json()["prompt_logprobs"], case["response"]["prompt_logprobs"]
+    assert_part_of(ours, theirs)
+    assert [list(entry) for entry in ours[1:]] == [list(entry) for entry in theirs[1:]]
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDED if name.startswith("err_")])
+def test_errors_have_vllms_status_and_shape(engine_url, name):
+    response, case = replay(engine_url, name)
+    assert response.status_code == case["status"]
+    assert response.json()["error"].keys() == case["response"]["error"].keys()
+
+
+@pytest.fixture
+def vllm_url(smollm2):
+    command = os.environ.get("TOKENWIRE_VLLM") or unavailable("TOKENWIRE_VLLM names no vllm command")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = (
+        f"--served-model-name {SMOLLM2} --host 127.0.0.1 --port {port} --dtype float32 --max-model-len 1024 "
+        "--kv-cache-memory-bytes 1073741824 --enforce-eager --no-enable-chunked-prefill --enable-scale-out "
+        "--generation-config vllm --logprobs-mode processed_logprobs"
+    )
+    with subprocess.Popen([command, "serve", smollm2, *flags.split()]) as process:
+        try:
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+async def test_client_cannot_tell_the_engines_apart(smollm2, engine_url, vllm_url):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with serving(render.create_app(str(smollm2))) as render_url:
+        async with (
+            InferenceClient(render_url, engine_url) as ours,
+            InferenceClient(render_url, vllm_url, ready_timeout=300) as theirs,
+        ):
+            for params in (SamplingParams(temperature=0), SamplingParams(temperature=1.3, top_k=1, n=2, seed=1)):
+                pairs = zip(await ours.generate(question, params), await theirs.generate(question, params), strict=True)
+                for mine, other in pairs:
+                    assert vars(mine) == vars(other) | {"logprobs": pytest.approx(other.logprobs, abs=1e-4)}
+            ids = mine.prompt_ids + mine.completion_ids
+            assert await ours.score(ids) == pytest.approx(await theirs.score(ids), abs=2e-4)

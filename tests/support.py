@@ -1,0 +1,115 @@
+"""Tiny models, live servers and reference values for the tests."""
+
+import json
+import os
+import socket
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+import uvicorn
+
+from tokenwire.rollouts._trace import Sample
+from tokenwire.rollouts.environments._reverse import Reverse
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VECTORS = Path(__file__).parent / "vectors"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VOCAB, CONTEXT, END = 400, 256, 2
+
+
+def read_rows(path):
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def algorithm_cases(kind):
+    cases = json.loads((VECTORS / "algorithms.json").read_text())["cases"]
+    return [pytest.param(case["inputs"], case["expected"], id=case["name"]) for case in cases if case["kind"] == kind]
+
+
+def unavailable(reason):
+    """Skips, unless the caller has said that everything is there."""
+    (pytest.fail if os.environ.get("TOKENWIRE_TEST_ALL") else pytest.skip)(reason)
+
+
+def tiny_module(kind="llama", seed=0, **settings):
+    torch.manual_seed(seed)
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": CONTEXT}
+    tokens = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": END, "pad_token_id": 0}
+    # Weights large enough that a token which sees the wrong context gets clearly other logits.
+    rest = {"initializer_range": 0.1, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model(kind, **shape | heads | tokens | rest | settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def tiny_tokenizer():
+    """ChatML, with a vocabulary in which each word of the `reverse` task is one token."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB - 8,  # the model's last rows are padding, as in real models
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tasks = Reverse().train_tasks
+    scaffold = [text for message in tasks[0].prompt for text in message.values()]
+    core.train_from_iterator([*scaffold, *(task.answer for task in tasks)], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=CHATML
+    )
+
+
+def save_model(module, folder):
+    module.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def plain_logprobs(module, ids, temperature=1.0):
+    """The logprob of each token after the first, from one ordinary pass."""
+    logits = module(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1]
+    return (logits / temperature).log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+
+
+def make_sample(prompt, completion, logprobs=None, *, temperature=1.0, **on_completion):
+    def spread(values):
+        return [0.0] * len(prompt) + list(values)
+
+    columns = ("reference_logprobs", "advantages", "rl_weights", "ce_weights", "ref_kl_weights")
+    return Sample(
+        token_ids=prompt + completion,
+        temperature=temperature,
+        sampled_mask=[False] * len(prompt) + [True] * len(completion),
+        sampler_logprobs=spread(logprobs or [0.0] * len(completion)),
+        **dict.fromkeys(columns, spread([0.0] * len(completion)))
+        | {name: spread([value] * len(completion)) for name, value in on_completion.items()},
+    )
+
+
+@contextmanager
+def serving(app, *, wait=True):
+    """The app on a real socket, in a thread. Gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            if wait:  # no model may be built in this process while transformers loads one
+                app.state.loader.future.result(120)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(10)
