@@ -1,6 +1,7 @@
 """The typed renderer config: the `renderers` library's own classes, held whole, and ours beside them."""
 
 import json
+from types import NoneType
 from typing import Annotated, Any, Literal, get_args
 
 import renderers
@@ -15,8 +16,9 @@ class ChatMLRendererConfig(BaseRendererConfig):
     """Plain ChatML, as SmolLM2 has it: no tools and no reasoning. A default system message comes from the template."""
 
     name: Literal["chatml"] = "chatml"
+    thinking_retention: None = None
 
-    @field_validator("thinking_retention")
+    @field_validator("thinking_retention", mode="before")
     @classmethod
     def _has_no_thinking(cls, value: object) -> None:
         if value is not None:
@@ -43,8 +45,9 @@ def _validate(data: Any) -> BaseRendererConfig:
     if isinstance(data, BaseRendererConfig):
         return data
     family = choose(data, "name", RENDERER_FAMILIES)
-    options = [option for option in family.model_fields if option != "name"]
-    check_keys((key for key in data if key != "name"), options, f"is not an option of {name}.", "Its options")
+    fields = family.model_fields
+    options = [key for key, field in fields.items() if key != "name" and field.annotation is not NoneType]
+    check_keys((key for key in data if key not in fields), options, f"is not an option of {name}.", "Its options")
     # Strict, or the library takes "no" for false. A copy, because its validators write to their input.
     return family.model_validate(dict(data), strict=True)
 

@@ -28,7 +28,7 @@ _Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty f
 
 @app.command()
 def run(recipe: _Recipe, overrides: _Set = None, out: _Out = None) -> None:
-    """Start the services that have no URL in the recipe, train, and stop them."""
+    """Start the services that have no URL, train, and stop them."""
     from tokenwire.cli._run import run_recipe
 
     run_recipe(recipe, overrides or [], out, launch=True)
@@ -36,7 +36,7 @@ def run(recipe: _Recipe, overrides: _Set = None, out: _Out = None) -> None:
 
 @app.command()
 def train(recipe: _Recipe, overrides: _Set = None, out: _Out = None) -> None:
-    """Run the trainer alone, against the recipe's render.url and policy.urls."""
+    """Run the trainer alone, against the recipe's URLs."""
     from tokenwire.cli._run import run_recipe
 
     run_recipe(recipe, overrides or [], out, launch=False)
@@ -44,7 +44,7 @@ def train(recipe: _Recipe, overrides: _Set = None, out: _Out = None) -> None:
 
 @app.command()
 def check(recipe: _Recipe, overrides: _Set = None) -> None:
-    """Validate a recipe offline, and print it as JSON with its defaults."""
+    """Validate a recipe offline, and print it with its defaults."""
     from tokenwire.recipe import load_recipe
 
     print(load_recipe(recipe, overrides or []).model_dump_json(indent=2))

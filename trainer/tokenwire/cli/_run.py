@@ -41,7 +41,7 @@ def run_recipe(source: str, overrides: list[str], out: Path | None, *, launch: b
         from tokenwire.trainer._loop import train  # torch loads while the services do
 
         render_url, policy_url = (url or started[role].wait_ready() for role, url in urls.items())
-        print(f"render service at {render_url}, policy server at {policy_url}", flush=True)
+        print(f"connecting to the render service at {render_url} and the policy server at {policy_url}", flush=True)
 
         async def connect_and_train() -> None:
             async with (

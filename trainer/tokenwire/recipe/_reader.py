@@ -38,7 +38,7 @@ def _parse(path: Path) -> dict[str, Any]:
         ) from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    form = "JSON" if path.suffix == ".json" else "TOML"
+    form = "JSON" if path.suffix.lower() == ".json" else "TOML"
     try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         data = json.loads(text) if form == "JSON" else tomllib.loads(text)
