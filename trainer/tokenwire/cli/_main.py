@@ -56,7 +56,7 @@ def main() -> None:
         app(prog_name="tokenwire")
     except Interrupted as stop:
         print(f"stopped by {signal.Signals(stop.signal).name}", file=sys.stderr)
-        sys.exit(128 + stop.signal)
+        raise
     except Exception as error:
         from tokenwire.core import InputError, MissingExtraError, TokenwireError
 

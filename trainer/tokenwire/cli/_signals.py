@@ -8,8 +8,11 @@ from typing import Any, NoReturn
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-class Interrupted(BaseException):
+class Interrupted(SystemExit):
+    """Of all exceptions, only a SystemExit gets past both asyncio's transports and typer."""
+
     def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
         self.signal = signal
 
 
@@ -33,9 +36,9 @@ def run_interruptibly(work: Coroutine[Any, Any, None]) -> None:
 
         def stop(number: int, _: object) -> None:
             received.append(number)
+            loop.call_soon_threadsafe(task.cancel)
             if asyncio.current_task(loop) is task:
                 raise Interrupted(number)
-            loop.call_soon_threadsafe(task.cancel)
 
         interrupt_on_signals(stop)
         try:

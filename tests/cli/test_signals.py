@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import asyncio, signal, socket, sys
+from tokenwire.cli._signals import run_interruptibly
+
+class Interrupting(socket.socket):
+    def send(self, data):
+        signal.raise_signal(signal.SIGINT)
+        return len(data)
+
+async def computing():
+    signal.raise_signal(signal.SIGINT)
+
+async def waiting():
+    asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+    await asyncio.sleep(30)
+
+async def sending():
+    near, far = socket.socketpair()
+    _, writer = await asyncio.open_connection(sock=Interrupting(fileno=near.detach()))
+    writer.write(b"weights")
+
+async def work():
+    try:
+        await globals()[sys.argv[1]]()
+        print("went on")
+    finally:
+        print("cleaned up")
+
+run_interruptibly(work())
+"""
+
+
+@pytest.mark.parametrize("activity", ["computing", "waiting", "sending"])
+def test_ctrl_c_ends_the_work_at_once_and_quietly(activity):
+    result = subprocess.run([sys.executable, "-c", PROGRAM, activity], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (130, "cleaned up\n", "")
