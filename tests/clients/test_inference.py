@@ -50,6 +50,12 @@ async def test_key_comes_from_the_environment(tiny, monkeypatch):
         async with RenderClient(url) as client:
             with pytest.raises(ServiceError, match=r"401.*TOKENWIRE_API_KEY"):
                 await client.tokenize("Ben")
-        monkeypatch.setenv("TOKENWIRE_API_KEY", "sesame")
+        monkeypatch.setenv("TOKENWIRE_API_KEY", "sesame\n")
         async with RenderClient(url) as client:
             assert await client.detokenize(await client.tokenize("Ben")) == "Ben"
+
+
+def test_key_that_cannot_be_a_header_is_refused_and_not_repeated():
+    with pytest.raises(InputError, match="printable ASCII") as error:
+        RenderClient("http://127.0.0.1:1", api_key="hunter2\nmore")
+    assert "hunter2" not in str(error.value)

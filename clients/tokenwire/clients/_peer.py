@@ -1,7 +1,6 @@
 """One HTTP service as its callers see it: every wait has a deadline, and every error names the peer."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from tokenwire.core import InputError, ServiceError, ServiceTimeoutError
-from tokenwire.core._access import API_KEY_VARIABLE, check_url, is_loopback
+from tokenwire.core._access import check_url, is_loopback, resolve_key
 from tokenwire.core._validation import explain
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
@@ -36,7 +35,7 @@ class Peer:
         self._timeout = timeout
         # Callers queue here and not in httpx's pool, whose cost per call grows with its queue and its size.
         self._slots = asyncio.Semaphore(connections)
-        key = api_key or os.environ.get(API_KEY_VARIABLE)
+        key = resolve_key(api_key)
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else None,

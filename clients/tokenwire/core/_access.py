@@ -1,11 +1,21 @@
 """Addresses and the bearer token."""
 
+import os
+import re
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from tokenwire.core._errors import InputError
 
 API_KEY_VARIABLE = "TOKENWIRE_API_KEY"
+
+
+def resolve_key(given: str | None = None) -> str | None:
+    """`given`, or else the environment's. Checked here, because HTTP libraries quote a bad header in their errors."""
+    key = (given or os.environ.get(API_KEY_VARIABLE, "")).strip()  # a key from a file often ends in a newline
+    if not re.fullmatch("[!-~]*", key):
+        raise InputError(f"An API key ({API_KEY_VARIABLE}) can hold only printable ASCII, without spaces.")
+    return key or None
 
 
 def is_loopback(host: str) -> bool:

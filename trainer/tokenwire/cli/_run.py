@@ -1,7 +1,6 @@
 """`tokenwire run` and `tokenwire train`."""
 
 import json
-import os
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +9,7 @@ from tokenwire.cli._launcher import LocalService
 from tokenwire.cli._signals import run_interruptibly
 from tokenwire.clients import InferenceClient, WeightsClient
 from tokenwire.core import InputError
-from tokenwire.core._access import API_KEY_VARIABLE
+from tokenwire.core._access import resolve_key
 from tokenwire.core._extras import require_extra
 from tokenwire.core._renderer import dump_renderer
 from tokenwire.recipe import Recipe, load_recipe
@@ -25,6 +24,7 @@ def run_recipe(source: str, overrides: list[str], out: Path | None, *, launch: b
             f"`train` starts no service, and {source} has no URL for {' or '.join(absent)}. "
             "Set render.url and policy.urls, or use `tokenwire run`."
         )
+    api_key = resolve_key() or secrets.token_urlsafe()
     require_extra("local" if absent else "train", "A run")
     from tokenwire.models._files import fetch
     from tokenwire.trainer._folder import RunFolder
@@ -32,7 +32,6 @@ def run_recipe(source: str, overrides: list[str], out: Path | None, *, launch: b
     files = fetch(recipe.model, weights=True)
     folder = RunFolder(out, recipe) if out else RunFolder.under(Path("runs"), Path(source).stem, recipe)
     print(f"training {recipe.model} into {folder.path}", flush=True)
-    api_key = os.environ.get(API_KEY_VARIABLE) or secrets.token_urlsafe()
     with ExitStack() as stack:
         started = {
             role: stack.enter_context(LocalService(role, _arguments(role, recipe), folder.path / "logs", api_key))

@@ -46,10 +46,11 @@ def _prepare() -> None:
 def render(model: _Model, renderer: _Renderer = None, host: _Host = "127.0.0.1", port: _Port = 8000) -> None:
     """Messages to token ids, and back."""
     from tokenwire.core import parse_renderer
+    from tokenwire.core._access import resolve_key
     from tokenwire.services.render import create_app
 
     config = None if renderer is None else parse_renderer(renderer)
-    _listen(create_app(model, config, api_key=_api_key()), host, port)
+    _listen(create_app(model, config, api_key=resolve_key()), host, port)
 
 
 @app.command()
@@ -62,9 +63,9 @@ def policy(
 ) -> None:
     """A model that samples, scores and takes new weights."""
     from tokenwire.core import InputError
-    from tokenwire.core._access import API_KEY_VARIABLE, is_loopback
+    from tokenwire.core._access import API_KEY_VARIABLE, is_loopback, resolve_key
 
-    if not (is_loopback(host) or _api_key() or allow_no_key):
+    if not (is_loopback(host) or resolve_key() or allow_no_key):
         raise InputError(
             f"Anyone who reaches {host} could replace this policy's weights. "
             f"Set {API_KEY_VARIABLE}, or pass --allow-no-key."
@@ -80,6 +81,7 @@ def teacher(model: _Model, engine: _Engine = Engine.AUTO, host: _Host = "127.0.0
 
 def _model_server(model: str, engine: Engine, *, frozen: bool) -> "FastAPI":
     from tokenwire.core import InputError
+    from tokenwire.core._access import resolve_key
     from tokenwire.recipe._recipe import NO_VLLM
 
     if engine is Engine.VLLM:
@@ -87,13 +89,7 @@ def _model_server(model: str, engine: Engine, *, frozen: bool) -> "FastAPI":
     from tokenwire.services.embedded import create_app
 
     log.info("The engine is embedded")
-    return create_app(model, frozen=frozen, api_key=_api_key())
-
-
-def _api_key() -> str | None:
-    from tokenwire.core._access import API_KEY_VARIABLE
-
-    return os.environ.get(API_KEY_VARIABLE)
+    return create_app(model, frozen=frozen, api_key=resolve_key())
 
 
 def _listen(service: "FastAPI", host: str, port: int) -> None:

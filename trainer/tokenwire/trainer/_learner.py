@@ -69,7 +69,8 @@ class Learner:
                 share.backward()
             total += share.item()
             tree_tokens += len(micro.tree)
-            compared = tokens.sampled_mask & (tokens.ce_weights == 0)  # `ce` tokens may be a teacher's
+            rl, ce, ref_kl = tokens.members()
+            compared = rl | ref_kl | ~ce  # a token that only `ce` trains may not be the policy's
             mismatches.append(mismatch_kl(logprobs, tokens.sampler_logprobs)[compared])
         mismatch = torch.cat(mismatches)
         return total, mismatch.sum().item() / max(len(mismatch), 1), tree_tokens
