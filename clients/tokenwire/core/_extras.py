@@ -8,7 +8,6 @@ _SERVER = ("fastapi", "uvicorn", "prometheus_client")
 _RENDER = (*_SERVER, "tokenizers", "huggingface_hub")
 _MODEL = ("torch", "transformers")
 _MODULES = {
-    "server": _SERVER,
     "render": _RENDER,
     "embedded": (*_SERVER, *_MODEL),
     "train": _MODEL,
