@@ -85,7 +85,9 @@ async def test_refusal_reaches_a_client_that_is_still_sending(policy_url):
             await policy.push(CausalModel(tiny_module(vocab_size=200_000)).weights(), version="v1")
 
 
-def test_teacher_takes_no_weights(tiny):
+async def test_teacher_takes_no_weights(tiny):
     with serving(embedded.create_app(str(tiny), frozen=True)) as url:
         assert httpx.get(f"{url}/v1/models").status_code == 200
-        assert httpx.put(f"{url}/weights/v1", content=other_file()).status_code == 404
+        async with WeightsClient(url) as teacher:
+            with pytest.raises(ServiceError, match=r"(?s)404.*is it a teacher"):
+                await teacher.push(CausalModel(tiny_module()).weights(), version="v1")

@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncIterator
 
 from tokenwire.clients._base import ServiceClient
-from tokenwire.core import InputError, Weights, WeightsInfo
+from tokenwire.core import InputError, ServiceError, Weights, WeightsInfo
 from tokenwire.core._weights_api import VERSION_PATTERN, Digest, WeightsVersion, encode_header
 
 _CHUNK_BYTES = 1 << 20
@@ -34,7 +34,12 @@ class WeightsClient(ServiceClient):
                 for start in range(0, len(data), _CHUNK_BYTES):
                     yield bytes(data[start : start + _CHUNK_BYTES])
 
-        await self._peer.call("PUT", f"/weights/{version}", WeightsVersion, stream=body)
+        try:
+            await self._peer.call("PUT", f"/weights/{version}", WeightsVersion, stream=body)
+        except ServiceError as error:
+            if error.status == 404:
+                error.add_note("It takes no weights: is it a teacher or a stock vLLM? Use `tokenwire serve policy`.")
+            raise
         sent = WeightsVersion(version=version, digest=digest.hex())
         served = await self._peer.call("POST", f"/weights/{version}/commit", WeightsVersion, {"digest": sent.digest})
         if served != sent:
