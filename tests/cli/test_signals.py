@@ -14,6 +14,11 @@ class Interrupting(socket.socket):
 
 async def computing():
     signal.raise_signal(signal.SIGINT)
+    await asyncio.sleep(30)
+
+async def insisting():
+    signal.raise_signal(signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)
 
 async def waiting():
     asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
@@ -23,6 +28,7 @@ async def sending():
     near, far = socket.socketpair()
     _, writer = await asyncio.open_connection(sock=Interrupting(fileno=near.detach()))
     writer.write(b"weights")
+    await asyncio.sleep(30)
 
 async def work():
     try:
@@ -35,7 +41,7 @@ run_interruptibly(work())
 """
 
 
-@pytest.mark.parametrize("activity", ["computing", "waiting", "sending"])
-def test_ctrl_c_ends_the_work_at_once_and_quietly(activity):
+@pytest.mark.parametrize("activity", ["computing", "waiting", "sending", "insisting"])
+def test_ctrl_c_ends_the_work_quietly(activity):
     result = subprocess.run([sys.executable, "-c", PROGRAM, activity], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (130, "cleaned up\n", "")

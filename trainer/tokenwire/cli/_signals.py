@@ -27,7 +27,10 @@ def interrupt_on_signals(handler: Any = _interrupt) -> None:
 
 
 def run_interruptibly(work: Coroutine[Any, Any, None]) -> None:
-    """`asyncio.run`, where a signal ends `work` at once: by raising if it is computing, by cancelling if it waits."""
+    """`asyncio.run`, where a signal cancels `work` at its next wait.
+
+    Only a second signal raises on the spot, since that can land in the middle of asyncio's own bookkeeping.
+    """
     received: list[int] = []
 
     async def main() -> None:
@@ -37,8 +40,7 @@ def run_interruptibly(work: Coroutine[Any, Any, None]) -> None:
         def stop(number: int, _: object) -> None:
             received.append(number)
             loop.call_soon_threadsafe(task.cancel)
-            if asyncio.current_task(loop) is task:
-                raise Interrupted(number)
+            interrupt_on_signals()
 
         interrupt_on_signals(stop)
         try:
