@@ -8,7 +8,17 @@ import httpx
 
 from tokenwire.clients._model import ModelClient, Sampled
 from tokenwire.clients._render import RenderClient
-from tokenwire.core import Message, ParsedMessage, RendererConfig, RenderInfo, SamplingParams, Tool, parse_renderer
+from tokenwire.core import (
+    Bridged,
+    Include,
+    Message,
+    ParsedMessage,
+    RendererConfig,
+    RenderInfo,
+    SamplingParams,
+    Tool,
+    parse_renderer,
+)
 from tokenwire.core._tasks import gather
 
 
@@ -76,6 +86,24 @@ class InferenceClient:
     ) -> list[int]:
         return await self._render.render(
             messages, tools=tools, add_generation_prompt=add_generation_prompt, renderer=self.renderer
+        )
+
+    async def bridge(
+        self,
+        completion: Completion,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        include: Sequence[Include] = (),
+    ) -> Bridged:
+        """The prompt to `sample` next, when `messages` follow `completion`. It starts with that one's exact ids."""
+        return await self._render.bridge(
+            completion.prompt_ids,
+            completion.completion_ids,
+            messages,
+            tools=tools,
+            include=include,
+            renderer=self.renderer,
         )
 
     async def generate(

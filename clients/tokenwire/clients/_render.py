@@ -1,13 +1,23 @@
 """The render service's client."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel
 
 from tokenwire.clients._base import ServiceClient
-from tokenwire.core import Message, ParsedMessage, RendererConfig, RenderInfo, Tool
-from tokenwire.core._render_api import Text, TokenIds
+from tokenwire.core import (
+    Bridged,
+    Include,
+    Message,
+    ParsedMessage,
+    Rendered,
+    RendererConfig,
+    RenderInfo,
+    Tool,
+    parse_renderer,
+)
+from tokenwire.core._render_api import RenderedBatch, Text, TokenIds
 from tokenwire.core._renderer import dump_renderer
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
@@ -33,6 +43,52 @@ class RenderClient(ServiceClient):
         options = {"add_generation_prompt": add_generation_prompt, "allow_control_tokens": allow_control_tokens}
         return (await self._post("/render", TokenIds, renderer, messages=messages, tools=tools, **options)).token_ids
 
+    async def inspect(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        add_generation_prompt: bool = True,
+        include: Sequence[Include] = get_args(Include),
+        allow_control_tokens: bool = False,
+        renderer: RendererConfig | None = None,
+    ) -> Rendered:
+        """`render`, with the masks, the messages' spans and the text."""
+        conversation = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        options = {"include": include, "allow_control_tokens": allow_control_tokens}
+        return await self._post("/render", Rendered, renderer, **conversation, **options)
+
+    async def render_batch(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        *,
+        tools: Sequence[Tool] | None = None,
+        add_generation_prompt: bool = True,
+        include: Sequence[Include] = (),
+        allow_control_tokens: bool = False,
+        renderer: RendererConfig | None = None,
+    ) -> list[Rendered]:
+        shared = {"tools": tools, "add_generation_prompt": add_generation_prompt}
+        batch = [{"messages": messages, **shared} for messages in conversations]
+        options = {"include": include, "allow_control_tokens": allow_control_tokens}
+        return (await self._post("/render/batch", RenderedBatch, renderer, conversations=batch, **options)).results
+
+    async def bridge(
+        self,
+        prompt_ids: Sequence[int],
+        completion_ids: Sequence[int],
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        include: Sequence[Include] = (),
+        allow_control_tokens: bool = False,
+        renderer: RendererConfig | None = None,
+    ) -> Bridged:
+        """The next turn's prompt: the exact previous ids, then `messages`, which are only the new ones."""
+        turn = {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "messages": messages, "tools": tools}
+        options = {"include": include, "allow_control_tokens": allow_control_tokens}
+        return await self._post("/bridge", Bridged, renderer, **turn, **options)
+
     async def parse(
         self,
         token_ids: Sequence[int],
@@ -54,5 +110,5 @@ class RenderClient(ServiceClient):
 
     async def _post(self, path: str, reply: type[_Reply], renderer: RendererConfig | None, **body: Any) -> _Reply:
         if renderer is not None:
-            body["renderer"] = dump_renderer(renderer)
+            body["renderer"] = dump_renderer(parse_renderer(renderer))
         return await self._peer.call("POST", path, reply, body)

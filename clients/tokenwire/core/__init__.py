@@ -11,26 +11,34 @@ from tokenwire.core._errors import (
     TrainingError,
 )
 from tokenwire.core._generate_api import SamplingParams, VersionSpan
-from tokenwire.core._render_api import Message, ParsedMessage, ParsedToolCall, RenderInfo, Tool
-from tokenwire.core._renderer import ChatMLRendererConfig, RendererConfig, parse_renderer
+from tokenwire.core._messages import Message, Tool
+from tokenwire.core._own_renderers import ChatMLRendererConfig, MuseGlimmerRendererConfig, PluginRendererConfig
+from tokenwire.core._render_api import Bridged, Include, ParsedMessage, ParsedToolCall, Rendered, RenderInfo, Span
+from tokenwire.core._renderer import RendererConfig, parse_renderer
 from tokenwire.core._tree import PrefixTree
 from tokenwire.core._weights_api import TensorSpec, Weights, WeightsInfo
 
 __all__ = [
+    "Bridged",
     "ChatMLRendererConfig",
+    "Include",
     "InputError",
     "Message",
     "MismatchError",
     "MissingExtraError",
+    "MuseGlimmerRendererConfig",
     "NoSignalError",
     "ParsedMessage",
     "ParsedToolCall",
+    "PluginRendererConfig",
     "PrefixTree",
     "RenderInfo",
+    "Rendered",
     "RendererConfig",
     "SamplingParams",
     "ServiceError",
     "ServiceTimeoutError",
+    "Span",
     "TensorSpec",
     "TokenwireError",
     "Tool",

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from tokenwire.core._errors import MissingExtraError
 
 _SERVER = ("fastapi", "uvicorn", "prometheus_client")
-_RENDER = (*_SERVER, "tokenizers", "huggingface_hub")
+_RENDER = (*_SERVER, "tokenizers", "fastokens", "huggingface_hub", "jinja2", "orjson")
 _MODEL = ("torch", "transformers")
 _MODULES = {
     "render": _RENDER,

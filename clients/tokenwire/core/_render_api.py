@@ -1,60 +1,24 @@
 """What the render service takes and gives."""
 
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field
 
+from tokenwire.core._limits import MOST_CONVERSATIONS, MOST_MESSAGES, MOST_TOKENS
+from tokenwire.core._messages import ChatMessage, Tools
 from tokenwire.core._renderer import RendererConfig
-from tokenwire.core._validation import StrictModel, refuse
-
-Message: TypeAlias = dict[str, Any]
-"""A chat message in OpenAI's shape."""
-
-Tool: TypeAlias = dict[str, Any]
-"""A tool in OpenAI's shape. Templates print it as JSON, so it passes through untouched, key order included."""
+from tokenwire.core._validation import StrictModel
 
 TokenId: TypeAlias = Annotated[int, Field(ge=0)]
 
+Include: TypeAlias = Literal["loss_mask", "content_mask", "message_spans", "text"]
+"""What a reply can hold beside the ids."""
 
-class _Function(StrictModel):
-    name: str
-    arguments: dict[str, Any] | str
+Span: TypeAlias = tuple[int, int]
+"""The tokens from a start up to, and not including, an end."""
 
-
-class _ToolCall(StrictModel):
-    type: Literal["function"] = "function"
-    id: str | None = None
-    function: _Function
-
-
-class ChatMessage(StrictModel):
-    """A checked `Message`. Renderers drop what they do not know, so nothing unknown may reach them."""
-
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_text_parts(cls, content: object) -> object:
-        if not isinstance(content, list):
-            return content
-        for index, part in enumerate(content):
-            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-                raise refuse({str(index): 'is not a text part. Only {"type": "text", "text": ...} is supported.'})
-        return "".join(part["text"] for part in content)
-
-    @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
-        for field in ("reasoning_content", "tool_calls"):
-            if self.role != "assistant" and getattr(self, field):
-                raise refuse({field: f"belongs in an assistant message, not in a {self.role} message."})
-        if self.content is None and not (self.tool_calls or self.reasoning_content):
-            raise refuse({"content": "is required."})
-        return self
+_Ids: TypeAlias = Annotated[list[TokenId], Field(max_length=MOST_TOKENS, fail_fast=True)]
+_Messages: TypeAlias = Annotated[list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
 
 
 class ConfigRequest(StrictModel):
@@ -63,19 +27,38 @@ class ConfigRequest(StrictModel):
     )
 
 
-class RenderRequest(ConfigRequest):
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[Tool] | None = None
-    add_generation_prompt: bool = True
+class RenderOptions(ConfigRequest):
+    include: list[Include] = Field(default_factory=list, fail_fast=True)
     allow_control_tokens: bool = Field(
-        default=False, description="Let control-token text in system, user and tool content become control ids."
+        default=False, description="Let control-token text in messages and tools become control ids."
     )
 
 
+class Conversation(StrictModel):
+    messages: _Messages
+    tools: Tools | None = None
+    add_generation_prompt: bool = True
+
+
+class RenderRequest(RenderOptions, Conversation):
+    pass
+
+
+class BatchRequest(RenderOptions):
+    conversations: list[Conversation] = Field(max_length=MOST_CONVERSATIONS, fail_fast=True)
+
+
+class BridgeRequest(RenderOptions):
+    prompt_ids: _Ids = Field(min_length=1)
+    completion_ids: _Ids
+    messages: _Messages = Field(description="Only those that follow the completion.")
+    tools: Tools | None = None
+
+
 class ParseRequest(ConfigRequest):
-    token_ids: list[TokenId]
-    prompt_ids: list[TokenId] | None = None
-    tools: list[Tool] | None = None
+    token_ids: _Ids
+    prompt_ids: _Ids | None = None
+    tools: Tools | None = None
 
 
 class TokenizeRequest(ConfigRequest):
@@ -83,11 +66,33 @@ class TokenizeRequest(ConfigRequest):
 
 
 class DetokenizeRequest(ConfigRequest):
-    token_ids: list[TokenId]
+    token_ids: _Ids
 
 
 class TokenIds(BaseModel):
     token_ids: list[int]
+
+
+class _Included(BaseModel):
+    loss_mask: list[Span] | None = Field(default=None, description="What the model would have sampled.")
+    content_mask: list[Span] | None = Field(default=None, description="The messages' bodies, without the template.")
+    message_spans: list[Span | None] | None = Field(default=None, description="One for each message.")
+    text: str | None = None
+
+
+class Rendered(_Included, TokenIds):
+    """The ids, and what `include` asked for."""
+
+
+class RenderedBatch(BaseModel):
+    results: list[Rendered]
+
+
+class Bridged(_Included):
+    """`token_ids` start with the prompt and the completion. Where that cannot be, they are None and `reason` is set."""
+
+    token_ids: list[int] | None
+    reason: str | None = None
 
 
 class Text(BaseModel):
@@ -102,6 +107,7 @@ class ParsedToolCall(BaseModel):
     arguments: Any
     status: str
     raw: str
+    id: str | None = Field(default=None, description="Only in families whose models write one.")
 
 
 class ParsedMessage(BaseModel):

@@ -2,39 +2,30 @@
 
 import json
 from types import NoneType
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 import renderers
-from pydantic import PlainSerializer, PlainValidator, ValidationError, WithJsonSchema, field_validator
+from pydantic import PlainSerializer, PlainValidator, ValidationError, WithJsonSchema
 from renderers import BaseRendererConfig
 
 from tokenwire.core._errors import InputError
+from tokenwire.core._own_renderers import ChatMLRendererConfig, MuseGlimmerRendererConfig, PluginRendererConfig
 from tokenwire.core._validation import StrictModel, check_keys, choose, refuse, validate
-
-
-class ChatMLRendererConfig(BaseRendererConfig):
-    """Plain ChatML, as SmolLM2 has it: no tools and no reasoning. A default system message comes from the template."""
-
-    name: Literal["chatml"] = "chatml"
-    thinking_retention: None = None
-
-    @field_validator("thinking_retention", mode="before")
-    @classmethod
-    def _has_no_thinking(cls, value: object) -> None:
-        if value is not None:
-            raise ValueError("chatml has no thinking to retain; leave it out")
-
 
 _REFUSED = {
     "auto": "it goes by exact hub names and falls back to an inexact renderer. "
     "Name the family, or leave the renderer out to have it inferred from the chat template.",
     "default": "it needs transformers and cannot parse or extend a turn exactly. Name the family, such as qwen3.",
-    "custom": "it runs the Python file that it names. Name a built-in family, such as qwen3.",
 }
-_CLASSES = (ChatMLRendererConfig, *get_args(get_args(renderers.RendererConfig)[0]))
+_RENAMED = dict.fromkeys(("preserve_all_thinking", "preserve_thinking_between_tool_calls"), "thinking_retention")
+_CLASSES: tuple[type[BaseRendererConfig], ...] = (
+    ChatMLRendererConfig,
+    MuseGlimmerRendererConfig,
+    *get_args(get_args(renderers.RendererConfig)[0]),
+)
 
 RENDERER_FAMILIES: dict[str, type[BaseRendererConfig]] = {
-    name: cls for cls in _CLASSES if (name := cls.model_fields["name"].default) not in _REFUSED
+    name: cls for cls in _CLASSES if (name := cls.model_fields["name"].default) not in (*_REFUSED, "custom")
 }
 
 
@@ -42,12 +33,24 @@ def _validate(data: Any) -> BaseRendererConfig:
     name = data.get("name") if isinstance(data, dict) else getattr(data, "name", None)
     if isinstance(name, str) and name in _REFUSED:
         raise refuse({"name": f"cannot be {name!r}: {_REFUSED[name]}"})
+    if name == "custom":
+        return PluginRendererConfig.model_validate(dict(data), strict=True)
     if isinstance(data, BaseRendererConfig):
+        if type(data) is not RENDERER_FAMILIES.get(str(name)):
+            raise ValueError(f"{type(data).__name__} is of no built-in family. Use a PluginRendererConfig")
         return data
-    family = choose(data, "name", RENDERER_FAMILIES)
+    return check_options(choose(data, "name", RENDERER_FAMILIES), data, str(name))
+
+
+def check_options(family: type[BaseRendererConfig], data: dict[str, Any], name: str) -> BaseRendererConfig:
     fields = family.model_fields
-    options = [key for key, field in fields.items() if key != "name" and field.annotation is not NoneType]
-    check_keys((key for key in data if key not in fields), options, f"is not an option of {name}.", "Its options")
+    if unknown := [key for key in data if key not in fields]:
+        options = [key for key, field in fields.items() if key != "name" and field.annotation is not NoneType]
+        if (successor := _RENAMED.get(unknown[0])) in options:
+            raise refuse(
+                {unknown[0]: f"has been replaced by {successor}. The options of {name}: {', '.join(options)}."}
+            )
+        check_keys(unknown, options, f"is not an option of {name}.", "Its options")
     # Strict, or the library takes "no" for false. A copy, because its validators write to their input.
     return family.model_validate(dict(data), strict=True)
 
@@ -67,11 +70,13 @@ def dump_renderer(config: BaseRendererConfig) -> dict[str, Any]:
     return whole
 
 
+_NAMES = [*RENDERER_FAMILIES, "custom"]
+
 RendererConfig = Annotated[
     BaseRendererConfig,
     PlainValidator(_validate),
     PlainSerializer(dump_renderer),
-    WithJsonSchema({"type": "object", "properties": {"name": {"enum": list(RENDERER_FAMILIES)}}, "required": ["name"]}),
+    WithJsonSchema({"type": "object", "properties": {"name": {"enum": _NAMES}}, "required": ["name"]}),
 ]
 
 
@@ -79,11 +84,14 @@ class _Holder(StrictModel):
     renderer: RendererConfig
 
 
+def read_renderer(text: str) -> Any:
+    """The unchecked table that a family's name or JSON text stands for."""
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else {"name": text}
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"renderer is not valid JSON: {error}", param="renderer") from None
+
+
 def parse_renderer(value: str | dict[str, Any] | BaseRendererConfig) -> BaseRendererConfig:
     """A checked config from a family's name, JSON text, a table or a config."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.lstrip().startswith("{") else {"name": value}
-        except ValueError as error:
-            raise InputError(f"renderer is not valid JSON: {error}", param="renderer") from None
-    return validate(_Holder, {"renderer": value}).renderer
+    return validate(_Holder, {"renderer": read_renderer(value) if isinstance(value, str) else value}).renderer

@@ -11,6 +11,7 @@ from tokenwire.core._errors import InputError
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MOST_PROBLEMS = 10
+_LONGEST_KEY = 100
 
 
 class StrictModel(BaseModel):
@@ -21,7 +22,7 @@ class StrictModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
+        if isinstance(data, dict) and not data.keys() <= cls.__pydantic_fields__.keys():
             check_keys(data, cls.model_fields, "is not a known key.", "Known here")
         return data
 
@@ -36,13 +37,13 @@ def refuse(problems: Mapping[str, str]) -> ValidationError:
 
 
 def check_keys(given: Iterable[str], known: Collection[str], complaint: str, heading: str) -> None:
-    if unknown := [str(key) for key in given if key not in known]:
+    if unknown := [str(key)[:_LONGEST_KEY] for key in given if key not in known]:
         listing = f"{heading}: {', '.join(known) or 'none'}."
-        raise refuse({key: f"{complaint}{suggest(key, known)} {listing}" for key in unknown})
+        raise refuse({key: f"{complaint}{suggest(key, known)} {listing}" for key in unknown[:_MOST_PROBLEMS]})
 
 
 def suggest(word: str, known: Collection[str]) -> str:
-    close = get_close_matches(word.lower(), known, n=1)
+    close = get_close_matches(word[:_LONGEST_KEY].lower(), known, n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
@@ -92,6 +93,8 @@ def _sentence(key: str, error: Mapping[str, Any]) -> str:
             return f"{subject} is required."
         case "value_error":
             return f"{subject}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."
+        case "too_long":
+            return f"{subject} has more than the limit of {error['ctx']['max_length']:,} items."
         case "too_short":
             return f"{subject} cannot be empty."
         case "model_type" | "model_attributes_type":

@@ -1,20 +1,21 @@
-"""What every service has: probes, metrics, the bearer token and JSON bodies."""
+"""What every service has: probes, metrics and the bearer token."""
 
+import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
-from pydantic_core import from_json
-from starlette.datastructures import Headers, MutableHeaders
+from prometheus_client.multiprocess import MultiProcessCollector
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenwire.core._access import API_KEY_VARIABLE
+from tokenwire.services._body import JsonRoute
 from tokenwire.services._errors import ErrorReply, RefusalError, answer_errors, error_response
 from tokenwire.services._loader import Loader
 
@@ -37,7 +38,7 @@ def create_service(
     )
     app.state.loader = loader
     app.state.bad_input_status = bad_input_status
-    app.router.route_class = _JsonRoute
+    app.router.route_class = JsonRoute
     answer_errors(app)
     if api_key:
         app.add_middleware(_RequireKey, api_key=api_key)
@@ -60,30 +61,13 @@ def create_service(
 
     @app.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
-        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
+        registry = metrics
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # the sum over all workers
+            registry = CollectorRegistry()
+            MultiProcessCollector(registry)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
-
-
-class _JsonRequest(Request):
-    async def json(self) -> Any:
-        # Unlike the standard library's, this parser refuses lone surrogates, NaN and bottomless nesting.
-        try:
-            return from_json(await self.body(), allow_inf_nan=False)
-        except ValueError as error:
-            status = self.app.state.bad_input_status
-            raise RefusalError(status, f"The body is not valid JSON: {error}.") from None
-
-
-class _JsonRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler = super().get_route_handler()
-
-        async def handle(request: Request) -> Response:
-            MutableHeaders(scope=request.scope)["content-type"] = "application/json"  # `curl -d` calls it a form
-            return await handler(_JsonRequest(request.scope, request.receive))
-
-        return handle
 
 
 class _RequireKey:

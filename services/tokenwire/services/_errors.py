@@ -9,7 +9,10 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from tokenwire.core import InputError
+from tokenwire.core._limits import TooLargeError
 from tokenwire.core._validation import explain
+
+_PHRASES = {413: "ContentTooLarge", 422: "UnprocessableEntity"}  # Python's differ between its versions
 
 
 class ErrorDetail(BaseModel):
@@ -32,8 +35,8 @@ class RefusalError(HTTPException):
 
 
 def error_response(status: int, message: str, param: str | None = None) -> JSONResponse:
-    # Python's phrase for 422 differs between versions.
-    phrase = "UnprocessableEntity" if status == 422 else HTTPStatus(status).phrase.replace(" ", "")
+    phrase = _PHRASES.get(status) or HTTPStatus(status).phrase.replace(" ", "")
+    message = message.encode(errors="ignore").decode()  # a renderer may quote text with the guard's marks in it
     detail = ErrorDetail(message=message, type=f"{phrase.removesuffix('Error')}Error", param=param, code=status)
     return JSONResponse(ErrorReply(error=detail).model_dump(), status)
 
@@ -43,7 +46,8 @@ def answer_errors(app: FastAPI) -> None:
         if isinstance(error, RequestValidationError):
             error = explain({**problem, "loc": problem["loc"][1:]} for problem in error.errors())
         if isinstance(error, InputError):
-            return error_response(app.state.bad_input_status, str(error), error.param)
+            status = 413 if isinstance(error, TooLargeError) else app.state.bad_input_status
+            return error_response(status, str(error), error.param)
         if isinstance(error, RefusalError):
             return error_response(error.status_code, error.detail, error.param)
         if isinstance(error, HTTPException):

@@ -1,7 +1,8 @@
-"""Runs a service in this process until it is told to stop or fails to load."""
+"""Runs a service until it is told to stop or fails to load."""
 
 import logging
 import socket
+import sys
 from concurrent.futures import Future
 from typing import Any
 
@@ -9,20 +10,42 @@ import uvicorn
 from fastapi import FastAPI
 
 from tokenwire.core import InputError
+from tokenwire.services._workers import run_workers
 
 log = logging.getLogger(__name__)
 
 
-def serve(app: FastAPI, host: str, port: int) -> None:
+def serve(app: FastAPI, host: str, port: int, workers: int = 1) -> None:
     """Port 0 takes a free one. Raises what loading raised."""
-    ipv6 = ":" in host
+    listeners = [_listen(host, port)] * workers
+    port = listeners[0].getsockname()[1]
+    if workers > 1 and sys.platform == "linux":
+        # Of workers that share a socket, the first to wake takes a client's whole pool. Linux spreads connections
+        # over separate ones. The plain bind above has shown that no other server has the port.
+        listeners[0].close()
+        listeners = [_listen(host, port, reuse_port=True) for _ in range(workers)]
+    log.info("%s is listening on http://%s:%d", app.title, f"[{host}]" if ":" in host else host, port)
+    if workers == 1:
+        _run(app, listeners[0])
+    else:
+        run_workers(lambda index: _run(app, listeners[index]), workers)
+
+
+def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ipv6 else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family, reuse_port=reuse_port)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --host or --port.") from None
     # Connections inherit this. Without it a reply's body waits 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=75, timeout_graceful_shutdown=3)
+    return listener
+
+
+def _run(app: FastAPI, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=3
+    )
     server = uvicorn.Server(config)
     loading: Future[Any] = app.state.loader.future
 
@@ -33,7 +56,6 @@ def serve(app: FastAPI, host: str, port: int) -> None:
             log.info("%s is ready", app.title)
 
     loading.add_done_callback(loaded)
-    log.info("%s is listening on http://%s:%d", app.title, f"[{host}]" if ipv6 else host, listener.getsockname()[1])
     server.run([listener])
     if loading.done():
         loading.result()

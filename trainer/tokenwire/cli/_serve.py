@@ -4,7 +4,9 @@ import logging
 import os
 import sys
 import threading
+from contextlib import ExitStack
 from enum import StrEnum
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,6 +33,11 @@ _Engine = Annotated[Engine, typer.Option(help="What runs the model.")]
 _Renderer = Annotated[
     str | None, typer.Option(metavar="NAME_OR_JSON", help="A family or a whole config. Default: inferred.")
 ]
+_Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set an option, such as renderer.enable_thinking=false."),
+]
+_Workers = Annotated[int, typer.Option(min=1, help="Processes. Each uses about one core.")]
 _NoKey = Annotated[bool, typer.Option("--allow-no-key", help="Listen beyond loopback without TOKENWIRE_API_KEY.")]
 
 
@@ -43,14 +50,25 @@ def _prepare() -> None:
 
 
 @app.command()
-def render(model: _Model, renderer: _Renderer = None, host: _Host = "127.0.0.1", port: _Port = 8000) -> None:
+def render(
+    model: _Model,
+    renderer: _Renderer = None,
+    overrides: _Set = None,
+    host: _Host = "127.0.0.1",
+    port: _Port = 8000,
+    workers: _Workers = 1,
+) -> None:
     """Messages to token ids, and back."""
-    from tokenwire.core import parse_renderer
     from tokenwire.core._access import resolve_key
-    from tokenwire.services.render import create_app
+    from tokenwire.recipe._reader import load_renderer
 
-    config = None if renderer is None else parse_renderer(renderer)
-    _listen(create_app(model, config, api_key=resolve_key()), host, port)
+    config = load_renderer(renderer, overrides or [])
+    with ExitStack() as stack:
+        if workers > 1:  # prometheus_client reads this as it is imported
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(TemporaryDirectory(prefix="tokenwire-"))
+        from tokenwire.services.render import create_app
+
+        _listen(create_app(model, config, api_key=resolve_key()), host, port, workers)
 
 
 @app.command()
@@ -92,10 +110,10 @@ def _model_server(model: str, engine: Engine, *, frozen: bool) -> "FastAPI":
     return create_app(model, frozen=frozen, api_key=resolve_key())
 
 
-def _listen(service: "FastAPI", host: str, port: int) -> None:
+def _listen(service: "FastAPI", host: str, port: int, workers: int = 1) -> None:
     from tokenwire.services._server import serve
 
-    serve(service, host, port)
+    serve(service, host, port, workers)
 
 
 def _exit_with_launcher() -> None:

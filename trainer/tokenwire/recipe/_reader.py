@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenwire.core import InputError
+from tokenwire.core import InputError, RendererConfig
+from tokenwire.core._render_api import ConfigRequest
+from tokenwire.core._renderer import read_renderer
 from tokenwire.core._validation import suggest, validate
 from tokenwire.recipe._recipe import Recipe
 
@@ -21,11 +23,22 @@ def load_recipe(source: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     data = _parse(builtin or Path(source))
     if builtin is None:
         _anchor_model(data, Path(source).parent)
+        _anchor_plugin(data, Path(source).parent)
     overrides = list(overrides)
     for override in overrides:
         if _apply(data, override) == "model":
             _anchor_model(data, Path())
+    _anchor_plugin(data, Path())
     return validate(Recipe, data, f"{source} with --set" if overrides else str(source))
+
+
+def load_renderer(name_or_json: str | None, overrides: Iterable[str]) -> RendererConfig | None:
+    """A recipe's [renderer] alone, from `--renderer` and `--set`."""
+    data = {"renderer": None if name_or_json is None else read_renderer(name_or_json)}
+    for override in overrides:
+        _apply(data, override)
+    _anchor_plugin(data, Path())
+    return validate(ConfigRequest, data).renderer
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -59,6 +72,16 @@ def _anchor_model(data: dict[str, Any], base: Path) -> None:
         folder = base / Path(model).expanduser()
         if folder.is_dir() or model.startswith((".", "~")):
             data["model"] = str(folder.resolve())
+
+
+def _anchor_plugin(data: dict[str, Any], base: Path) -> None:
+    """So does a renderer's module that lies in `base`. Any other is left to Python's import."""
+    renderer = data.get("renderer")
+    if isinstance(renderer, dict) and isinstance(renderer.get("import_path"), str):
+        module, _, name = renderer["import_path"].rpartition(":")
+        file = base / Path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py").expanduser()
+        if file.is_file():
+            renderer["import_path"] = f"{file.resolve()}:{name}"
 
 
 def _apply(data: dict[str, Any], override: str) -> str:

@@ -1,15 +1,19 @@
 """The render service's routes."""
 
-from typing import Annotated
+from datetime import date
+from typing import Any
 
-from fastapi import Body, Depends, FastAPI
+from fastapi import Depends, FastAPI
 from prometheus_client import CollectorRegistry
 
-from tokenwire.core import ParsedMessage, RendererConfig, RenderInfo, parse_renderer
+from tokenwire.core import Bridged, ParsedMessage, Rendered, RendererConfig, RenderInfo, parse_renderer
 from tokenwire.core._render_api import (
+    BatchRequest,
+    BridgeRequest,
     ConfigRequest,
     DetokenizeRequest,
     ParseRequest,
+    RenderedBatch,
     RenderRequest,
     Text,
     TokenIds,
@@ -17,32 +21,43 @@ from tokenwire.core._render_api import (
 )
 from tokenwire.services._app import create_service
 from tokenwire.services._loader import Loader
+from tokenwire.services.render._examples import add_examples
+from tokenwire.services.render._route import Lanes, RenderRoute
 from tokenwire.services.render._service import RenderService
-
-_CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 def create_app(model: str, renderer: RendererConfig | None = None, *, api_key: str | None = None) -> FastAPI:
     """`model` is a hub name or a folder. Without `renderer`, the family is inferred from the chat template."""
-    checked = None if renderer is None else parse_renderer(renderer)
-    loader = Loader(lambda: RenderService(model, checked))
+    checked, today = None if renderer is None else parse_renderer(renderer), date.today()
+    loader = Loader(lambda: RenderService(model, checked, today))
     app = create_service("render", loader, CollectorRegistry(), api_key=api_key, bad_input_status=422)
+    app.router.route_class = RenderRoute
+    app.state.lanes = Lanes()
+    add_examples(app, loader)
     loaded = Depends(loader.get)
 
-    # The routes are not async, so they run in threads and a long one does not hold up the probes.
-
-    @app.post("/render")
-    def render(request: Annotated[RenderRequest, Body(examples=[_CHAT])], service: RenderService = loaded) -> TokenIds:
+    @app.post("/render", response_model=Rendered)
+    def render(request: RenderRequest, service: RenderService = loaded) -> dict[str, Any]:
         """A conversation as the ids that the model is fed."""
         return service.render(request)
+
+    @app.post("/render/batch", response_model=RenderedBatch)
+    def render_batch(request: BatchRequest, service: RenderService = loaded) -> dict[str, Any]:
+        """Many conversations, in order. One that is refused fails the call, by its number."""
+        return service.render_batch(request)
 
     @app.post("/parse")
     def parse(request: ParseRequest, service: RenderService = loaded) -> ParsedMessage:
         """Sampled ids as a message."""
         return service.parse(request)
 
-    @app.post("/tokenize")
-    def tokenize(request: TokenizeRequest, service: RenderService = loaded) -> TokenIds:
+    @app.post("/bridge", response_model=Bridged)
+    def bridge(request: BridgeRequest, service: RenderService = loaded) -> dict[str, Any]:
+        """The prompt for the next turn, which starts with the exact ids of the last prompt and its completion."""
+        return service.bridge(request)
+
+    @app.post("/tokenize", response_model=TokenIds)
+    def tokenize(request: TokenizeRequest, service: RenderService = loaded) -> dict[str, Any]:
         """Text as ids, with no template around it. Control-token text becomes control ids."""
         return service.tokenize(request)
 

@@ -1,94 +1,134 @@
-"""Builds the renderer that a config names, and finds the family of a model that has none named."""
+"""Builds the renderer that a config names. Nothing is written to the library's registry."""
 
-from typing import Protocol
+import json
+import pkgutil
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
 
 import renderers
-from renderers import BaseRendererConfig, ParsedResponse
+from renderers import BaseRendererConfig, ParsedResponse, RenderedTokens
 
-from tokenwire.core import ChatMLRendererConfig, InputError, Message, Tool
-from tokenwire.core._renderer import RENDERER_FAMILIES, family_name
-from tokenwire.services.render._chatml import ChatMLRenderer
+from tokenwire.core import InputError, Message, MuseGlimmerRendererConfig, PluginRendererConfig, Tool, parse_renderer
+from tokenwire.core._limits import MOST_CONFIG_CHARACTERS, TooLargeError
+from tokenwire.core._own_renderers import OwnRendererConfig
+from tokenwire.core._renderer import dump_renderer, family_name
+from tokenwire.services.render._harmony import build_gpt_oss
+from tokenwire.services.render._plugin import Plugin
 from tokenwire.services.render._template import apply_template
-from tokenwire.services.render._tokenizer import Tokenizer
+from tokenwire.services.render._tokenizer import Job, Tokenizer, working_on
+
+_HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Renderer(Protocol):
     """The part of `renderers.Renderer` that the service uses."""
 
-    def render_ids(
+    def render(
         self, messages: list[Message], *, tools: list[Tool] | None, add_generation_prompt: bool
-    ) -> list[int]: ...
+    ) -> RenderedTokens: ...
 
     def parse_response(
         self, token_ids: list[int], *, tools: list[Tool] | None, prompt_ids: list[int] | None
     ) -> ParsedResponse: ...
 
+    def bridge_to_next_turn(
+        self, prompt_ids: list[int], completion_ids: list[int], messages: list[Message], /, *, tools: list[Tool] | None
+    ) -> RenderedTokens | None: ...
+
     def get_stop_token_ids(self) -> list[int]: ...
 
 
-def build_renderer(tokenizer: Tokenizer, config: BaseRendererConfig) -> Renderer:
-    try:
-        if isinstance(config, ChatMLRendererConfig):
-            return ChatMLRenderer(tokenizer)
-        return renderers.create_renderer(tokenizer, config)  # type: ignore[arg-type, return-value]
-    except Exception as error:  # the library reports a missing control token by assert, among other ways
-        message = f"renderer {family_name(config)} cannot be used with {tokenizer.name_or_path}: {error}"
-        raise InputError(message, param="renderer") from None
+@dataclass
+class Family:
+    """A renderer, with what probes have shown of it."""
+
+    config: BaseRendererConfig
+    renderer: Renderer
+    tokenizer: Tokenizer
+    _written: dict[str, bool] = field(default_factory=dict)
+
+    @cached_property
+    def name(self) -> str:
+        return family_name(self.config)
+
+    @cached_property
+    def takes_shorthand(self) -> bool:
+        """The tests show it for the built-in families. A plug-in might count or cut its tokens."""
+        return not isinstance(self.config, PluginRendererConfig)
+
+    @cached_property
+    def generation_prompt(self) -> list[int]:
+        without, prompted = (self._probe(_HELLO, None, prompt) for prompt in (False, True))
+        return prompted[len(without) :] if prompted[: len(without)] == without else []
+
+    def writes(self, canary: str, messages: list[Message], tools: list[Tool] | None = None) -> bool:
+        """Whether `canary`, which is somewhere in this conversation, reaches the model."""
+        if canary not in self._written:
+            try:
+                self._written[canary] = canary in self.tokenizer.vocabulary.decode(self._probe(messages, tools, False))
+            except (ValueError, TypeError, AttributeError):
+                self._written[canary] = False
+        return self._written[canary]
+
+    def _probe(self, messages: list[Message], tools: list[Tool] | None, prompt: bool) -> list[int]:
+        with working_on(Job()):
+            return self.renderer.render(messages, tools=tools, add_generation_prompt=prompt).token_ids
 
 
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "add",
-        "description": "Adds one.",
-        "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]},
-    },
-}
-_CALL = {"type": "function", "id": "call-1", "function": {"name": "add", "arguments": {"x": 1}}}
-_SYSTEM = {"role": "system", "content": "Be brief."}
-_USER = {"role": "user", "content": "What follows 1?"}
-_PROBES: list[tuple[list[Message], list[Tool] | None]] = [
-    ([_USER], None),
-    ([_SYSTEM, _USER, {"role": "assistant", "content": "2", "reasoning_content": "Count."}, _USER], None),
-    (
-        [
-            _SYSTEM,
-            _USER,
-            {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [_CALL]},
-            {"role": "tool", "content": "2", "tool_call_id": "call-1"},
-        ],
-        [_TOOL],
-    ),
-]
+class Families:
+    """`plugin` is the operator's, from start-up. A request can select it, and can never load another."""
 
+    def __init__(self, tokenizer: Tokenizer, today: str, plugin: Plugin | None) -> None:
+        self.tokenizer, self._today, self._plugin = tokenizer, today, plugin
+        self._cached = lru_cache(maxsize=64)(self._build)
 
-def infer_family(tokenizer: Tokenizer) -> BaseRendererConfig:
-    """The one family that gives the same ids as the model's chat template on every probe."""
-    texts = [apply_template(tokenizer, messages, tools) for messages, tools in _PROBES]
-    expected = [None if text is None else tokenizer.encode(text) for text in texts]
-    # gpt-oss follows openai-harmony, not its template, and building it downloads a vocabulary.
-    configs = [family() for name, family in RENDERER_FAMILIES.items() if name != "gpt-oss"]
-    fits = [config for config in configs if _probe(tokenizer, config) == expected]
-    if len(fits) == 1:
-        return fits[0]
-    if fits:
-        evidence = f"its chat template fits {', '.join(map(family_name, fits))} alike"
-    else:
-        evidence = "its chat template fits no family" if tokenizer.chat_template else "it has no chat template"
-    raise InputError(
-        f"The renderer of {tokenizer.name_or_path} cannot be inferred: {evidence}. Name it with --renderer, or as "
-        f"`name` under [renderer] in a recipe. The families: {', '.join(RENDERER_FAMILIES)}.",
-        param="renderer",
-    )
+    def get(self, config: BaseRendererConfig) -> Family:
+        key = config.model_dump_json(exclude_unset=True, exclude={"name"})
+        if len(key) > MOST_CONFIG_CHARACTERS:
+            message = f"renderer is longer than the limit of {MOST_CONFIG_CHARACTERS:,} characters."
+            raise TooLargeError(message, param="renderer")
+        return self._cached(family_name(config), key)
 
+    def _build(self, name: str, options: str) -> Family:
+        config = parse_renderer({"name": name, **json.loads(options)})
+        try:
+            config = self._settle(config)
+            return Family(config, self._renderer(config), self.tokenizer)
+        except InputError:
+            raise
+        except Exception as error:  # the library reports a missing control token by assert, among other ways
+            message = f"renderer {name} cannot be used with {self.tokenizer.name_or_path}: {error}"
+            raise InputError(message, param="renderer") from None
 
-def _probe(tokenizer: Tokenizer, config: BaseRendererConfig) -> list[list[int]] | None:
-    probes = _PROBES
-    if isinstance(config, ChatMLRendererConfig):
-        # It refuses tools and reasoning, so it fits a template that ignores them.
-        probes = [([{"role": m["role"], "content": m["content"]} for m in messages], None) for messages, _ in probes]
-    try:
-        renderer = build_renderer(tokenizer, config)
-        return [renderer.render_ids(messages, tools=tools, add_generation_prompt=True) for messages, tools in probes]
-    except (ValueError, AssertionError):
-        return None
+    def _renderer(self, config: BaseRendererConfig) -> Any:
+        if isinstance(config, OwnRendererConfig):
+            return pkgutil.resolve_name(config.renderer_class)(self.tokenizer, config)
+        if isinstance(config, PluginRendererConfig):
+            if self._plugin is None or not self._plugin.matches(config):
+                raise InputError(
+                    "renderer.name cannot be 'custom' here: a request loads no code, and this service was not "
+                    f"started with {config.identity}.",
+                    param="renderer.name",
+                )
+            return self._plugin.build(self.tokenizer, config)
+        if isinstance(config, renderers.GptOssRendererConfig):
+            return build_gpt_oss(self.tokenizer, config)
+        return renderers.create_renderer(self.tokenizer, config)  # type: ignore[arg-type]
+
+    def _settle(self, config: BaseRendererConfig) -> BaseRendererConfig:
+        """Spells out what would otherwise depend on the day or on the model's name, so that a run records it."""
+        settled: dict[str, Any] = {}
+        match config:
+            case renderers.GptOssRendererConfig(conversation_start_date=None):
+                settled["conversation_start_date"] = self._today
+            case MuseGlimmerRendererConfig(current_date=None):
+                settled["current_date"] = self._today
+            case renderers.Nemotron3RendererConfig(low_effort=True):
+                if "super" not in self.tokenizer.name_or_path.lower():
+                    raise ValueError("low_effort takes effect only for a model with Super in its name")
+            case _ if dump_renderer(config).get("enable_thinking", False) is None:
+                # The library goes by hub names, and so turns thinking on for a folder with a small Qwen3.5.
+                if prompt := apply_template(self.tokenizer.vocabulary, _HELLO):
+                    settled["enable_thinking"] = not prompt.rstrip().endswith("</think>")
+        return config.model_copy(update=settled)

@@ -3,106 +3,137 @@
 import hashlib
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date
-from functools import lru_cache, partial
+from typing import Any
 
-from renderers import BaseRendererConfig, GptOssRendererConfig
+from renderers import BaseRendererConfig
 
-from tokenwire.core import InputError, ParsedMessage, ParsedToolCall, RenderInfo
+from tokenwire.core import InputError, ParsedMessage, PluginRendererConfig, RenderInfo
 from tokenwire.core._render_api import (
+    BatchRequest,
+    BridgeRequest,
     ConfigRequest,
+    Conversation,
     DetokenizeRequest,
     ParseRequest,
+    RenderOptions,
     RenderRequest,
     Text,
-    TokenIds,
     TokenizeRequest,
 )
-from tokenwire.core._renderer import dump_renderer, family_name
+from tokenwire.core._renderer import dump_renderer
 from tokenwire.models._files import fetch
-from tokenwire.services.render._families import Renderer, build_renderer, infer_family
-from tokenwire.services.render._tokenizer import Tokenizer
+from tokenwire.services.render._bridge import bridge
+from tokenwire.services.render._conversation import check_tools, prepare
+from tokenwire.services.render._evidence import infer_family
+from tokenwire.services.render._families import Families, Family
+from tokenwire.services.render._masks import included, job_for
+from tokenwire.services.render._parsing import parse
+from tokenwire.services.render._plugin import Plugin
+from tokenwire.services.render._tokenizer import Tokenizer, working_on
+from tokenwire.services.render._vocabulary import Vocabulary, check_tokens
 
 log = logging.getLogger(__name__)
 
 
 class RenderService:
-    def __init__(self, model: str, renderer: BaseRendererConfig | None) -> None:
-        self._tokenizer = Tokenizer(model, fetch(model, weights=False))
-        self._build = lru_cache(maxsize=32)(partial(build_renderer, self._tokenizer))
-        self._started_on = date.today().isoformat()
+    """Replies that hold ids are plain dicts, since a model would check every id again."""
+
+    def __init__(self, model: str, renderer: BaseRendererConfig | None, today: date | None = None) -> None:
+        plugin = Plugin(renderer) if isinstance(renderer, PluginRendererConfig) else None
+        self._vocabulary = Vocabulary(model, fetch(model, weights=False))
+        self._families = Families(Tokenizer(self._vocabulary), (today or date.today()).isoformat(), plugin)
+        self._default = self._families.get(renderer or infer_family(self._families))
         if renderer is None:
-            renderer = infer_family(self._tokenizer)
-            log.info("The renderer is %s, inferred from the chat template", family_name(renderer))
-        self._default = renderer
-        self._select(ConfigRequest())  # a renderer that does not fit the model fails now, not at the first request
+            log.info("The renderer is %s, inferred from the chat template", self._default.name)
 
     def config(self, request: ConfigRequest) -> RenderInfo:
-        config, renderer = self._select(request)
-        tokenizer = self._tokenizer
-        identity = json.dumps([tokenizer.fingerprint, tokenizer.chat_template, dump_renderer(config)], sort_keys=True)
+        family, vocabulary = self._family(request), self._vocabulary
+        parts = [vocabulary.fingerprint, vocabulary.chat_template, dump_renderer(family.config)]
         return RenderInfo(
-            model=tokenizer.name_or_path,
-            renderer=config,
-            fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
-            tokenizer_fingerprint=tokenizer.fingerprint,
-            stop_token_ids=renderer.get_stop_token_ids(),
-            pad_id=tokenizer.pad_token_id,
+            model=vocabulary.name,
+            renderer=family.config,
+            fingerprint=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
+            tokenizer_fingerprint=vocabulary.fingerprint,
+            stop_token_ids=family.renderer.get_stop_token_ids(),
+            pad_id=family.tokenizer.pad_token_id,
         )
 
-    def render(self, request: RenderRequest) -> TokenIds:
-        config, renderer = self._select(request)
-        messages = [{"content": "", **message.model_dump(exclude_none=True)} for message in request.messages]
-        # gpt-oss encodes with openai-harmony, which cannot take our tokenizer's marks.
-        if not (request.allow_control_tokens or isinstance(config, GptOssRendererConfig)):
-            for message in messages:
-                if message["role"] != "assistant":
-                    message["content"] = self._tokenizer.keep_as_text(message["content"])
-        try:
-            ids = renderer.render_ids(
-                messages, tools=request.tools, add_generation_prompt=request.add_generation_prompt
-            )
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
-            raise InputError(f"{family_name(config)} cannot render these messages and tools: {error!r}") from None
-        return TokenIds(token_ids=ids)
+    def render(self, request: RenderRequest) -> dict[str, Any]:
+        return _render(self._family(request), request, request)
+
+    def render_batch(self, request: BatchRequest) -> dict[str, Any]:
+        family, results, tokens = self._family(request), [], 0
+        for index, conversation in enumerate(request.conversations):
+            try:
+                results.append(_render(family, conversation, request))
+            except InputError as error:
+                where = f"conversations.{index}"
+                inside = error.param and error.param.partition(".")[0] in Conversation.model_fields
+                param = f"{where}.{error.param}" if inside else error.param or where
+                raise type(error)(f"{where}: {error}", param=param) from None
+            tokens += len(results[-1]["token_ids"])
+            check_tokens(tokens)
+        return {"results": results}
+
+    def bridge(self, request: BridgeRequest) -> dict[str, Any]:
+        self._check_ids("prompt_ids", request.prompt_ids)
+        self._check_ids("completion_ids", request.completion_ids)
+        family = self._family(request)
+        with _as_bad_input(family):
+            return bridge(family, request)
 
     def parse(self, request: ParseRequest) -> ParsedMessage:
-        _, renderer = self._select(request)
+        family = self._family(request)
+        check_tools(family, request.tools)
         self._check_ids("prompt_ids", request.prompt_ids or [])
-        unknown_ids = self._check_ids("token_ids", request.token_ids)
-        parsed = renderer.parse_response(request.token_ids, tools=request.tools, prompt_ids=request.prompt_ids)
-        return ParsedMessage(
-            content=parsed.content,
-            reasoning_content=parsed.reasoning_content,
-            tool_calls=[
-                ParsedToolCall(name=call.name, arguments=call.arguments, status=call.status.value, raw=call.raw)
-                if isinstance(call.name, str | None)
-                else ParsedToolCall(name=None, arguments=None, status="malformed_structure", raw=call.raw)
-                for call in parsed.tool_calls
-            ],
-            unknown_ids=unknown_ids,
-        )
+        self._check_ids("token_ids", request.token_ids)
+        parsed = parse(family, request.token_ids, request.prompt_ids, request.tools)
+        parsed.unknown_ids = sorted(self._vocabulary.without_text(request.token_ids))
+        return parsed
 
-    def tokenize(self, request: TokenizeRequest) -> TokenIds:
-        return TokenIds(token_ids=self._tokenizer.encode(request.text))
+    def tokenize(self, request: TokenizeRequest) -> dict[str, Any]:
+        self._family(request)
+        return {"token_ids": self._vocabulary.encode(request.text)}
 
     def detokenize(self, request: DetokenizeRequest) -> Text:
-        unknown_ids = self._check_ids("token_ids", request.token_ids)
-        return Text(text=self._tokenizer.decode(request.token_ids), unknown_ids=unknown_ids)
+        self._family(request)
+        self._check_ids("token_ids", request.token_ids)
+        unknown = sorted(self._vocabulary.without_text(request.token_ids))
+        return Text(text=self._vocabulary.decode(request.token_ids), unknown_ids=unknown)
 
-    def _select(self, request: ConfigRequest) -> tuple[BaseRendererConfig, Renderer]:
-        config = request.renderer or self._default
-        if isinstance(config, GptOssRendererConfig) and config.conversation_start_date is None:
-            # Left open, the date in the prompt would change under a run at midnight.
-            config = config.model_copy(update={"conversation_start_date": self._started_on})
-        return config, self._build(config)
+    def _family(self, request: ConfigRequest) -> Family:
+        return self._default if request.renderer is None else self._families.get(request.renderer)
 
-    def _check_ids(self, param: str, ids: list[int]) -> list[int]:
-        """Refuse ids that the model does not have, and return those that it has without any text."""
-        limit = self._tokenizer.id_limit
-        for index, token in enumerate(ids):
-            if token >= limit:
-                raise InputError(f"{param}.{index} is past the vocabulary, whose ids end at {limit - 1}.", param=param)
-        return sorted(token for token in set(ids) if not self._tokenizer.has_text(token))
+    def _check_ids(self, param: str, ids: list[int]) -> None:
+        limit = self._vocabulary.id_limit
+        if ids and max(ids) >= limit:
+            index = ids.index(max(ids))
+            raise InputError(f"{param}.{index} is past the vocabulary, whose ids end at {limit - 1}.", param=param)
+
+
+def _render(family: Family, conversation: Conversation, options: RenderOptions) -> dict[str, Any]:
+    messages, tools = prepare(
+        family, conversation.messages, conversation.tools, allow_control_tokens=options.allow_control_tokens
+    )
+    with working_on(job_for(family, options.include)) as job, _as_bad_input(family):
+        rendered = family.renderer.render(
+            messages, tools=tools, add_generation_prompt=conversation.add_generation_prompt
+        )
+    ids = job.expand(rendered.token_ids)
+    check_tokens(len(ids))
+    return {"token_ids": ids, **included(family, options.include, rendered, ids, messages)}
+
+
+@contextmanager
+def _as_bad_input(family: Family) -> Iterator[None]:
+    """The library has no error type of its own: it meets an odd schema or order with whatever Python raises."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RuntimeError) as error:
+        cause = f"{type(error).__name__}: {error!s:.300}"
+        raise InputError(f"{family.name} cannot render these messages and tools. {cause}") from None

@@ -9,16 +9,16 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenwire.core import Message, Tool
-from tokenwire.services.render._tokenizer import Tokenizer
+from tokenwire.services.render._vocabulary import Vocabulary
 
 
-def apply_template(tokenizer: Tokenizer, messages: list[Message], tools: list[Tool] | None = None) -> str | None:
+def apply_template(vocabulary: Vocabulary, messages: list[Message], tools: list[Tool] | None = None) -> str | None:
     """The prompt for the next assistant turn, or None where there is no template or it refuses."""
-    if not tokenizer.chat_template:
+    if not vocabulary.chat_template:
         return None
     try:
-        template = _compile(tokenizer.chat_template)
-        return template.render(messages=messages, tools=tools, add_generation_prompt=True, **tokenizer.special_tokens)
+        template = _compile(vocabulary.chat_template)
+        return template.render(messages=messages, tools=tools, add_generation_prompt=True, **vocabulary.special_tokens)
     except (TemplateError, TypeError):
         return None
 

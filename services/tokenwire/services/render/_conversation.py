@@ -1,0 +1,126 @@
+"""Readies a request's messages and tools for one family: guarded, and with nothing that it would drop in silence."""
+
+import json
+from typing import Any
+
+from pydantic_core import from_json
+
+from tokenwire.core import InputError, Message, Tool
+from tokenwire.core._limits import too_deep
+from tokenwire.core._messages import ChatMessage
+from tokenwire.services.render._families import Family
+from tokenwire.services.render._vocabulary import Vocabulary
+
+NAMES_TOOL_RESULTS = ("gpt-oss", "muse-glimmer")
+
+_USER = {"role": "user", "content": "?"}
+
+
+def _calling(name: str, arguments: object) -> list[Message]:
+    call = {"type": "function", "id": "1", "function": {"name": name, "arguments": arguments}}
+    return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+
+_TOOLS = [{"type": "function", "function": {"name": "a_tool", "description": "", "parameters": {}}}]
+_LATE_SYSTEM = [_USER, {"role": "assistant", "content": "."}, {"role": "system", "content": "a_system"}, _USER]
+_THOUGHT = {"reasoning_content": "a_thought"}
+
+
+def prepare(
+    family: Family,
+    given: list[ChatMessage],
+    tools: list[Tool] | None,
+    *,
+    allow_control_tokens: bool,
+    first: bool = True,
+) -> tuple[list[Message], list[Tool] | None]:
+    """`first` says whether `given` starts the conversation."""
+    check_tools(family, tools)
+    messages = [_to_dict(message) for message in given]
+    for index, message in enumerate(messages):
+        if len(message) > 2 or message["role"] == "system":
+            _check_message(family, message, index, opens=first and index == 0)
+    if family.name in NAMES_TOOL_RESULTS:
+        _name_results(messages)
+    if family.name == "gpt-oss":  # harmony encodes all text as text
+        if allow_control_tokens:
+            reason = "allow_control_tokens cannot take effect: gpt-oss never makes control ids of text."
+            raise InputError(reason, param="allow_control_tokens")
+    elif not allow_control_tokens:
+        vocabulary = family.tokenizer.vocabulary
+        messages, tools = [_guard(vocabulary, message) for message in messages], vocabulary.guard.json(tools)
+    return messages, tools or None
+
+
+def check_tools(family: Family, tools: list[Tool] | None) -> None:
+    if tools and not family.writes("a_tool", [_USER], _TOOLS):
+        raise _no_format(family, "tools", "tools")
+
+
+def _to_dict(message: ChatMessage) -> Message:
+    fields = {key: value for key, value in vars(message).items() if value is not None and key != "tool_calls"}
+    if message.tool_calls:
+        fields["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
+    return fields
+
+
+def _check_message(family: Family, message: Message, index: int, *, opens: bool) -> None:
+    where = f"messages.{index}"
+    if message["role"] == "system" and not opens and not family.writes("a_system", _LATE_SYSTEM):
+        raise _no_format(family, where, "a system message that is not the first")
+    if message.get("reasoning_content") and not _reasons(family):
+        raise _no_format(family, f"{where}.reasoning_content", "reasoning")
+    for number, call in enumerate(message.get("tool_calls", ())):
+        if not family.writes("a_call", _calling("a_call", {})):
+            raise _no_format(family, f"{where}.tool_calls", "tool calls")
+        arguments = call["function"]["arguments"]
+        if not isinstance(arguments, str) or family.writes("a_fragment", _calling("f", "a_fragment {")):
+            continue
+        if not arguments.strip():
+            call["function"]["arguments"] = {}
+        elif not isinstance(_read(arguments), dict):
+            param = f"{where}.tool_calls.{number}.function.arguments"
+            raise _no_format(family, param, "arguments that are not a JSON object")
+
+
+def _reasons(family: Family) -> bool:
+    """A family that reasons may drop that from history, as its template does."""
+    question, reply = _calling("f", {})
+    thinks = family.name != "chatml" and "<think>" in family.tokenizer.vocabulary.added_ids
+    return thinks or family.writes("a_thought", [question, reply | _THOUGHT], _TOOLS)
+
+
+def _no_format(family: Family, param: str, what: str) -> InputError:
+    return InputError(f"{param} cannot be rendered: {family.name} has no format for {what}.", param=param)
+
+
+def _read(text: str) -> Any:
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return None if too_deep(value) else value
+
+
+def _name_results(messages: list[Message]) -> None:
+    """These families write a tool's name above its result, where OpenAI's clients send only the call's id."""
+    names = {}
+    for message in messages:
+        names.update({call["id"]: call["function"]["name"] for call in message.get("tool_calls", ()) if "id" in call})
+        if message["role"] == "tool" and not message.get("name") and message.get("tool_call_id") in names:
+            message["name"] = names[message["tool_call_id"]]
+
+
+def _guard(vocabulary: Vocabulary, message: Message) -> Message:
+    guard = vocabulary.assistant_guard if message["role"] == "assistant" else vocabulary.guard
+    guarded = {"role": message["role"], "content": guard.text(message["content"])}
+    for key in message.keys() - guarded.keys():
+        guarded[key] = vocabulary.guard.json(message[key])
+    for call, safe in zip(message.get("tool_calls", ()), guarded.get("tool_calls", ()), strict=True):
+        # Escapes can hide a control token from the guard, in a string that the renderer then reads as JSON.
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, str) and "\\" in arguments and (value := _read(arguments)) is not None:
+            marked = vocabulary.guard.json(value)
+            if marked != value and marked != json.loads(safe["function"]["arguments"]):
+                safe["function"]["arguments"] = json.dumps(marked, ensure_ascii=False)
+    return guarded

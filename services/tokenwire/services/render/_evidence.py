@@ -1,0 +1,66 @@
+"""What a model's own chat template says of its family."""
+
+from renderers import BaseRendererConfig
+
+from tokenwire.core import ChatMLRendererConfig, InputError, Message, Tool
+from tokenwire.core._renderer import RENDERER_FAMILIES, family_name
+from tokenwire.services.render._families import Families
+from tokenwire.services.render._template import apply_template
+
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "add",
+        "description": "Adds one.",
+        "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]},
+    },
+}
+_CALL = {"type": "function", "id": "call-1", "function": {"name": "add", "arguments": {"x": 1}}}
+_SYSTEM = {"role": "system", "content": "Be brief."}
+_USER = {"role": "user", "content": "What follows 1?"}
+_PROBES: list[tuple[list[Message], list[Tool] | None]] = [
+    ([_USER], None),
+    ([_SYSTEM, _USER, {"role": "assistant", "content": "2", "reasoning_content": "Count."}, _USER], None),
+    (
+        [
+            _SYSTEM,
+            _USER,
+            {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [_CALL]},
+            {"role": "tool", "content": "2", "tool_call_id": "call-1"},
+        ],
+        [_TOOL],
+    ),
+]
+
+
+def infer_family(families: Families) -> BaseRendererConfig:
+    """The one family that gives the same ids as the model's chat template on every probe."""
+    vocabulary = families.tokenizer.vocabulary
+    texts = [apply_template(vocabulary, messages, tools) for messages, tools in _PROBES]
+    expected = [None if text is None else vocabulary.encode(text) for text in texts]
+    # gpt-oss follows openai-harmony, not its template, and building it downloads a vocabulary.
+    configs = [family() for name, family in RENDERER_FAMILIES.items() if name != "gpt-oss"]
+    fits = [config for config in configs if _probe(families, config) == expected]
+    if len(fits) == 1:
+        return fits[0]
+    if fits:
+        evidence = f"its chat template fits {', '.join(map(family_name, fits))} alike"
+    else:
+        evidence = "its chat template fits no family" if vocabulary.chat_template else "it has no chat template"
+    raise InputError(
+        f"The renderer of {vocabulary.name} cannot be inferred: {evidence}. Name it with --renderer, or as "
+        f"`name` under [renderer] in a recipe. The families: {', '.join(RENDERER_FAMILIES)}.",
+        param="renderer",
+    )
+
+
+def _probe(families: Families, config: BaseRendererConfig) -> list[list[int]] | None:
+    probes = _PROBES
+    if isinstance(config, ChatMLRendererConfig):
+        # It has no tools and no reasoning, so it fits a template that ignores them.
+        probes = [([{"role": m["role"], "content": m["content"]} for m in messages], None) for messages, _ in probes]
+    try:
+        render = families.get(config).renderer.render
+        return [render(messages, tools=tools, add_generation_prompt=True).token_ids for messages, tools in probes]
+    except (ValueError, AssertionError):
+        return None

@@ -1,0 +1,62 @@
+"""A renderer's lists of one value a token, as the spans that a reply holds."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from renderers import RenderedTokens
+
+from tokenwire.core import Include, InputError, Message, Span
+from tokenwire.services.render._families import Family
+from tokenwire.services.render._tokenizer import Job
+
+_MASKS = {"loss_mask", "content_mask", "message_spans"}
+# The library's other families know each token's message and author from how they split their text.
+_ATTRIBUTE_BY_OFFSETS = ("chatml", "muse-glimmer", "custom", "deepseek-v4", "hy3", "laguna-xs-2.1", "laguna-s-2.1")
+
+
+def job_for(family: Family, include: Collection[Include]) -> Job:
+    if _MASKS.isdisjoint(include):
+        return Job(shorthand=family.takes_shorthand)
+    return Job(offsets="content_mask" in include or family.name in _ATTRIBUTE_BY_OFFSETS)
+
+
+def included(
+    family: Family, include: Collection[Include], rendered: RenderedTokens, ids: list[int], messages: list[Message]
+) -> dict[str, Any]:
+    def column(name: Include, values: Sequence[int]) -> NDArray[np.int64]:
+        if len(values) != len(ids):
+            raise InputError(f"include cannot hold {name}: this renderer does not give one.", param="include")
+        return np.array(values, dtype=np.int64)
+
+    found: dict[str, Any] = {}
+    if "message_spans" in include:
+        found["message_spans"] = _message_spans(column("message_spans", rendered.message_indices), len(messages))
+    if "loss_mask" in include:
+        sampled = column("loss_mask", rendered.sampled_mask)
+        turns = _message_spans(column("loss_mask", rendered.message_indices), len(messages))
+        # The library counts as sampled what a generation prompt had prefilled, such as an empty think block.
+        prompt = family.generation_prompt
+        for turn in filter(None, turns):
+            if ids[turn[0] : turn[0] + len(prompt)] == prompt:
+                sampled[turn[0] : turn[0] + len(prompt)] = 0
+        found["loss_mask"] = _spans(sampled)
+    if "content_mask" in include:
+        found["content_mask"] = _spans(column("content_mask", rendered.is_content))
+    if "text" in include:
+        found["text"] = family.tokenizer.vocabulary.decode(ids)
+    return found
+
+
+def _spans(mask: NDArray[np.int64]) -> list[Span]:
+    edges = np.flatnonzero(np.diff(mask, prepend=0, append=0)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _message_spans(owners: NDArray[np.int64], count: int) -> list[Span | None]:
+    spans: dict[int, Span] = {}
+    edges = np.flatnonzero(np.diff(owners, prepend=-2, append=-2)).tolist()
+    for start, end, owner in zip(edges, edges[1:], owners[edges[:-1]].tolist(), strict=False):
+        spans[owner] = (spans[owner][0] if owner in spans else start, end)
+    return [spans.get(index) for index in range(count)]

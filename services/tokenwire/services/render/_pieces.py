@@ -1,0 +1,80 @@
+"""What our own renderers share: they write a conversation as pieces of text, and this makes tokens of them."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from renderers import RenderedTokens
+
+from tokenwire.core import Message, Tool
+from tokenwire.services.render._tokenizer import Tokenizer, current_job
+from tokenwire.services.render._vocabulary import check_characters
+
+
+class Piece(NamedTuple):
+    text: str
+    message: int = -1
+    content: bool = False
+    sampled: bool = False
+
+
+class PieceRenderer(ABC):
+    """The whole text is encoded at once, as a chat template's is, since tokens merge across the pieces' edges."""
+
+    _generation_prompt: str
+    _after_stop = ""
+
+    def __init__(self, tokenizer: Tokenizer, controls: Iterable[str]) -> None:
+        if missing := [text for text in controls if text not in tokenizer.vocabulary.added_ids]:
+            raise ValueError(f"its vocabulary lacks {', '.join(missing)}")
+        self._tokenizer = tokenizer
+
+    @abstractmethod
+    def get_stop_token_ids(self) -> list[int]:
+        """The first is the one that closes a turn."""
+
+    @abstractmethod
+    def _opening(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        """What comes before the first message."""
+
+    @abstractmethod
+    def _turns(self, messages: list[Message], tools: list[Tool] | None) -> Iterator[Piece]: ...
+
+    def render(
+        self, messages: list[Message], *, tools: list[Tool] | None = None, add_generation_prompt: bool = False
+    ) -> RenderedTokens:
+        prompt = Piece(self._generation_prompt if add_generation_prompt else "")
+        return self._encode([], chain([Piece(self._opening(messages, tools))], self._turns(messages, tools), [prompt]))
+
+    def bridge_to_next_turn(
+        self, prompt_ids: list[int], completion_ids: list[int], messages: list[Message], *, tools: list[Tool] | None
+    ) -> RenderedTokens:
+        stops = self.get_stop_token_ids()
+        close = [] if completion_ids and completion_ids[-1] in stops else stops[:1]
+        pieces = chain([Piece(self._after_stop)], self._turns(messages, tools), [Piece(self._generation_prompt)])
+        return self._encode([*prompt_ids, *completion_ids, *close], pieces)
+
+    def _encode(self, before: list[int], written: Iterable[Piece]) -> RenderedTokens:
+        pieces, length = [], 0
+        for piece in written:  # a template may repeat the tools for each message, so stop early
+            length += len(piece.text)
+            check_characters(length)
+            pieces.append(piece)
+        text = "".join(piece.text for piece in pieces)
+        if not current_job().offsets:
+            return RenderedTokens(token_ids=before + self._tokenizer.encode(text))
+        encoding = self._tokenizer(text)
+        starts = [start for start, _ in encoding["offset_mapping"]]
+        no = [False] * len(before)
+        rendered = RenderedTokens(before + encoding["input_ids"], [-1] * len(before), no, no.copy())
+        characters = tokens = 0
+        for piece in pieces:  # a token belongs to the piece in which it starts
+            characters += len(piece.text)
+            count = bisect_left(starts, characters) - tokens
+            tokens += count
+            rendered.message_indices += [piece.message] * count
+            rendered.sampled_mask += [piece.sampled] * count
+            rendered.is_content += [piece.content] * count
+        return rendered

@@ -1,0 +1,187 @@
+"""A model's tokenizer files: text to ids and back. It never adds a BOS or EOS, which is a renderer's job."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import fastokens
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from tokenwire.core import InputError
+from tokenwire.core._limits import MOST_BODY_BYTES, MOST_RUN, MOST_TOKENS, TooLargeError
+from tokenwire.models._files import read_json, tokenizer_fingerprint
+from tokenwire.services.render._guard import MARK, Guard, any_of
+
+log = logging.getLogger(__name__)
+
+_CACHE_BYTES = 32 * 2**20
+_THINKING = ("<think>", "</think>")
+_RUNS = [re.compile(kind + "*") for kind in (r"[^\W\d_]", r"\s", r"[^\w\s]", "_")]
+_PROBES = (
+    "Hello, world! It's 12345.678 o'CLOCK; they'll go.\r\n\r\n\tdef f(x):  \n    return x_1/2  \n\n1. item",
+    " \u00e9 e\u0301 \u212b \ufb01 漢字かな 한국어 Привет مرحبا हिन्दी 🙂👩\u200d💻 ½ \u00a0\u2028\x00\x7f\x85 ",
+)
+
+
+class Vocabulary:
+    """One tokenizer.json under two engines: `fastokens` encodes, and `tokenizers` is the reference for the rest."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.fingerprint = tokenizer_fingerprint(folder)
+        self.reference = _load_reference(folder / "tokenizer.json")
+        added = self.reference.get_added_tokens_decoder()
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
+        self._added = any_of(self.added_ids)
+        # The same pipeline and vocabulary, shared and not copied, without the added tokens.
+        self._ordinary = tokenizers.Tokenizer(self.reference.model)
+        self._ordinary.normalizer = self.reference.normalizer
+        self._ordinary.pre_tokenizer = self.reference.pre_tokenizer
+        self._fast = self._load_fast(folder / "tokenizer.json")
+
+        # Vocabularies also add words and runs of whitespace. Those are text.
+        long = [token for token in added.values() if len(token.content.strip()) > 1]
+        self.guard = Guard([token.content for token in long if token.special or {"<", "["} & set(token.content)])
+        # An assistant may spell out its own reasoning and calls, as training data often does, but may not end a turn.
+        self.assistant_guard = Guard([each.content for each in long if each.special and each.content not in _THINKING])
+
+        settings = read_json(folder, "special_tokens_map.json") | read_json(folder, "tokenizer_config.json")
+        self.special_tokens = _special_tokens(settings)
+        self.chat_template = _chat_template(folder, settings)
+        config = read_json(folder, "config.json")
+        rows = config.get("text_config", config).get("vocab_size", 0)
+        self.id_limit: int = max(self.reference.get_vocab_size(), max(added, default=0) + 1, rows)
+
+    def special_id(self, role: str) -> int | None:
+        return self.reference.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
+
+    def encode(self, text: str) -> list[int]:
+        if len(text) > MOST_RUN:
+            check_characters(len(text))
+            check_runs(text, MOST_RUN)
+        if text.isascii() or MARK not in text:
+            return self._encode(text)
+        ids: list[int] = []
+        for index, piece in enumerate(self._added.split(text)):
+            ids += [self.added_ids[piece]] if index % 2 else self._encode(piece.replace(MARK, ""), ordinary=True)
+            check_tokens(len(ids))
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Keeps control tokens. An id without text, which the library would drop, becomes U+FFFD."""
+        if unknown := self.without_text(ids):
+            runs = groupby(ids, unknown.__contains__)
+            return "".join("\ufffd" * len(list(run)) if lost else self.decode(list(run)) for lost, run in runs)
+        if len(ids) > 1000:  # the batch call releases the GIL
+            return str(self.reference.decode_batch([list(ids)], skip_special_tokens=False)[0])
+        return str(self.reference.decode(list(ids), skip_special_tokens=False))
+
+    def without_text(self, ids: Sequence[int]) -> set[int]:
+        return {token for token in set(ids) if self.reference.id_to_token(token) is None}
+
+    def reference_starts(self, text: str) -> list[int]:
+        """Where the tokens of `encode(text)` start in the text without its marks."""
+        if MARK not in text:
+            return _starts(self.reference, text)
+        starts, position = [], 0
+        for index, piece in enumerate(self._added.split(text)):
+            plain = piece.replace(MARK, "")
+            starts += [position + start for start in ([0] if index % 2 else _starts(self._ordinary, plain))]
+            position += len(plain)
+        return starts
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64]:
+        """By id, for a byte-level vocabulary, which spells a token with one letter for each byte."""
+        lengths = np.array([len(self.reference.id_to_token(token) or "") for token in range(self.id_limit)])
+        for text, token in self.added_ids.items():
+            lengths[token] = len(text.encode())
+        return lengths
+
+    def is_newlines(self, token: int) -> bool:
+        return not (self.reference.id_to_token(token) or " ").strip("\n\u010a")  # the second is byte-level's newline
+
+    def _encode(self, text: str, *, ordinary: bool = False) -> list[int]:
+        encoding: Any
+        if self._fast is not None:
+            encoding = self._fast.encode_ordinary(text) if ordinary else self._fast.encode(text)
+        else:
+            engine = self._ordinary if ordinary else self.reference
+            (encoding,) = engine.encode_batch_fast([text], add_special_tokens=False)
+        check_tokens(len(encoding))
+        ids: list[int] = encoding.ids
+        return ids
+
+    def _load_fast(self, path: Path) -> fastokens.Tokenizer | None:
+        # Its own threads spin between calls and cost more than they give. --workers is the way to more cores.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+        some_added = " a".join(sorted(self.added_ids)[:50]) + " \n"
+        try:
+            fast = fastokens.Tokenizer.from_file(str(path))
+            fast.no_truncation()
+            fast.no_padding()
+            for text in (*_PROBES, some_added, "".join(_PROBES) * 100):
+                for encode, engine in ((fast.encode, self.reference), (fast.encode_ordinary, self._ordinary)):
+                    if encode(text).ids != engine.encode(text, add_special_tokens=False).ids:
+                        raise ValueError("its ids differ from the reference's")
+        except Exception as error:  # it raises nothing more specific
+            log.warning("fastokens cannot encode for %s (%s), so the slower tokenizers does", self.name, error)
+            return None
+        fast.enable_segment_cache(_CACHE_BYTES)
+        return fast
+
+
+def check_tokens(count: int) -> None:
+    if count > MOST_TOKENS:
+        raise TooLargeError(f"The request comes to more than the limit of {MOST_TOKENS:,} tokens.")
+
+
+def check_characters(count: int) -> None:
+    if count > MOST_BODY_BYTES:
+        raise TooLargeError(f"The request renders to more than the limit of {MOST_BODY_BYTES:,} characters.")
+
+
+def check_runs(text: str, limit: int) -> None:
+    """A run is merged as one word, at tens of times the cost of prose. One past `limit` covers a multiple of it."""
+    for middle in range(limit, len(text), limit):
+        before, after = text[middle - limit : middle][::-1], text[middle : middle + limit + 1]
+        for run in _RUNS:
+            if sum(found.end() for side in (before, after) if (found := run.match(side))) > limit:
+                raise TooLargeError(
+                    f"A text has an unbroken run of letters, of spaces or of punctuation past the limit of {limit:,}."
+                )
+
+
+def _starts(engine: tokenizers.Tokenizer, text: str) -> list[int]:
+    return [start for start, _ in engine.encode_batch([text], add_special_tokens=False)[0].offsets]
+
+
+def _load_reference(path: Path) -> tokenizers.Tokenizer:
+    try:
+        reference: tokenizers.Tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"{path} cannot be read: {error}") from None
+    reference.no_truncation()
+    reference.no_padding()
+    return reference
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
