@@ -3,9 +3,16 @@
 Renderers drop what they do not know, so whatever holds text is either mapped here or refused.
 """
 
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from tokenwire.core._limits import MOST_NAME_CHARACTERS, MOST_NESTING, MOST_TOOLS, too_deep
 from tokenwire.core._validation import StrictModel, refuse
@@ -128,6 +135,20 @@ class ChatMessage(StrictModel):
             if "content" not in self.model_fields_set:
                 raise refuse({"content": "is required."})
         return self
+
+
+def _as_table(data: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    # Most messages are as plain as this, and a model would take as long to check one as it takes to encode.
+    plain = type(data) is dict and len(data) == 2 and type(data.get("content")) is str
+    if plain and data.get("role") in ("user", "assistant", "system", "tool"):
+        return data
+    return check(data).model_dump(exclude_none=True)
+
+
+if TYPE_CHECKING:
+    CheckedMessage: TypeAlias = Message
+else:
+    CheckedMessage = Annotated[ChatMessage, WrapValidator(_as_table)]
 
 
 def _merge(message: Message, key: str, value: object, source: str) -> None:

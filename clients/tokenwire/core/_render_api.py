@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, Field
 
 from tokenwire.core._limits import MOST_CONVERSATIONS, MOST_MESSAGES, MOST_TOKENS
-from tokenwire.core._messages import ChatMessage, Tools
+from tokenwire.core._messages import CheckedMessage, Tools
 from tokenwire.core._renderer import RendererConfig
 from tokenwire.core._validation import StrictModel
 
@@ -18,7 +18,7 @@ Span: TypeAlias = tuple[int, int]
 """The tokens from a start up to, and not including, an end."""
 
 _Ids: TypeAlias = Annotated[list[TokenId], Field(max_length=MOST_TOKENS, fail_fast=True)]
-_Messages: TypeAlias = Annotated[list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+_Messages: TypeAlias = Annotated[list[CheckedMessage], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
 
 
 class ConfigRequest(StrictModel):

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -34,6 +35,7 @@ def create_service(
         title=f"tokenwire {name}",
         version=version("tokenwire"),
         lifespan=lifespan,
+        telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
         responses={"4XX": {"model": ErrorReply}},
     )
     app.state.loader = loader
@@ -85,7 +87,7 @@ class _RequireKey:
 
 class _Measure:
     def __init__(self, app: ASGIApp, seconds: Histogram) -> None:
-        self._app, self._seconds = app, seconds
+        self._app, self._seconds = app, cache(seconds.labels)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.perf_counter(), 500
@@ -100,4 +102,4 @@ class _Measure:
         finally:
             if scope["type"] == "http":
                 route = getattr(scope.get("route"), "path", "other")  # the template, so that labels are bounded
-                self._seconds.labels(route, status).observe(time.perf_counter() - started)
+                self._seconds(route, status).observe(time.perf_counter() - started)

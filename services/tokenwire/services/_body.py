@@ -7,27 +7,24 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
-from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope
 
 from tokenwire.core._limits import MOST_BODY_BYTES, MOST_JSON_VALUES
 from tokenwire.services._errors import RefusalError
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(scope: Scope, receive: Receive) -> bytes:
     """Refuses by the declared length before it reads, and by the running total where the body is chunked."""
-    declared, size, chunks = int(request.headers.get("content-length", 0)), 0, []
-    if declared <= MOST_BODY_BYTES:
-        try:
-            async for chunk in request.stream():
-                size += len(chunk)
-                if size > MOST_BODY_BYTES:
-                    break
-                chunks.append(chunk)
-        except ClientDisconnect:
-            raise RefusalError(408, "The client hung up.") from None
-    if max(declared, size) > MOST_BODY_BYTES:
-        raise RefusalError(413, f"The body is larger than the limit of {MOST_BODY_BYTES:,} bytes.")
-    return b"".join(chunks)
+    declared, size, chunks = int(dict(scope["headers"]).get(b"content-length", 0)), 0, []
+    while max(declared, size) <= MOST_BODY_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise RefusalError(408, "The client hung up.")
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if size <= MOST_BODY_BYTES and not message.get("more_body"):
+            return b"".join(chunks)
+    raise RefusalError(413, f"The body is larger than the limit of {MOST_BODY_BYTES:,} bytes.")
 
 
 def parse_body(body: bytes, bad_input_status: int) -> Any:
@@ -44,7 +41,7 @@ def parse_body(body: bytes, bad_input_status: int) -> Any:
 class _JsonRequest(Request):
     async def body(self) -> bytes:
         if not hasattr(self, "_body"):
-            self._body = await read_body(self)
+            self._body = await read_body(self.scope, self.receive)
         return self._body
 
     async def json(self) -> Any:

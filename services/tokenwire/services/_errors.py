@@ -41,20 +41,21 @@ def error_response(status: int, message: str, param: str | None = None) -> JSONR
     return JSONResponse(ErrorReply(error=detail).model_dump(), status)
 
 
-def answer_errors(app: FastAPI) -> None:
-    async def answer(request: Request, error: Exception) -> JSONResponse:
-        if isinstance(error, RequestValidationError):
-            error = explain({**problem, "loc": problem["loc"][1:]} for problem in error.errors())
-        if isinstance(error, InputError):
-            status = 413 if isinstance(error, TooLargeError) else app.state.bad_input_status
-            return error_response(status, str(error), error.param)
-        if isinstance(error, RefusalError):
-            return error_response(error.status_code, error.detail, error.param)
-        if isinstance(error, HTTPException):
-            response = error_response(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
-            response.headers.update(error.headers or {})
-            return response
-        return error_response(500, repr(error))
+async def answer_error(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        error = explain({**problem, "loc": problem["loc"][1:]} for problem in error.errors())
+    if isinstance(error, InputError):
+        status = 413 if isinstance(error, TooLargeError) else request.app.state.bad_input_status
+        return error_response(status, str(error), error.param)
+    if isinstance(error, RefusalError):
+        return error_response(error.status_code, error.detail, error.param)
+    if isinstance(error, HTTPException):
+        response = error_response(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(500, repr(error))
 
+
+def answer_errors(app: FastAPI) -> None:
     for kind in (RequestValidationError, InputError, HTTPException, Exception):
-        app.add_exception_handler(kind, answer)
+        app.add_exception_handler(kind, answer_error)

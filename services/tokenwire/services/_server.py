@@ -1,5 +1,6 @@
 """Runs a service until it is told to stop or fails to load."""
 
+import gc
 import logging
 import socket
 import sys
@@ -44,7 +45,12 @@ def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
 
 def _run(app: FastAPI, listener: socket.socket) -> None:
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=3
+        app,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=3,
     )
     server = uvicorn.Server(config)
     loading: Future[Any] = app.state.loader.future
@@ -53,6 +59,7 @@ def _run(app: FastAPI, listener: socket.socket) -> None:
         if loading.exception():
             server.should_exit = True
         else:
+            gc.freeze()  # or every full collection walks all that has loaded, for tens of milliseconds
             log.info("%s is ready", app.title)
 
     loading.add_done_callback(loaded)

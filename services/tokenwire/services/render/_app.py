@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import Depends, FastAPI
 from prometheus_client import CollectorRegistry
+from starlette.middleware import Middleware
 
 from tokenwire.core import Bridged, ParsedMessage, Rendered, RendererConfig, RenderInfo, parse_renderer
 from tokenwire.core._render_api import (
@@ -22,7 +23,7 @@ from tokenwire.core._render_api import (
 from tokenwire.services._app import create_service
 from tokenwire.services._loader import Loader
 from tokenwire.services.render._examples import add_examples
-from tokenwire.services.render._route import Lanes, RenderRoute
+from tokenwire.services.render._route import DirectPosts
 from tokenwire.services.render._service import RenderService
 
 
@@ -31,8 +32,7 @@ def create_app(model: str, renderer: RendererConfig | None = None, *, api_key: s
     checked, today = None if renderer is None else parse_renderer(renderer), date.today()
     loader = Loader(lambda: RenderService(model, checked, today))
     app = create_service("render", loader, CollectorRegistry(), api_key=api_key, bad_input_status=422)
-    app.router.route_class = RenderRoute
-    app.state.lanes = Lanes()
+    app.user_middleware.append(Middleware(DirectPosts, service=app))  # innermost: behind the key and the metrics
     add_examples(app, loader)
     loaded = Depends(loader.get)
 

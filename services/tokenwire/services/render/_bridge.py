@@ -8,7 +8,6 @@ from tokenwire.services.render._conversation import NAMES_TOOL_RESULTS, prepare
 from tokenwire.services.render._families import Family
 from tokenwire.services.render._masks import included, job_for
 from tokenwire.services.render._parsing import parse, shorten
-from tokenwire.services.render._tokenizer import working_on
 
 _START_ANEW = "Render the whole conversation, as a new sample."
 
@@ -16,16 +15,16 @@ _START_ANEW = "Render the whole conversation, as a new sample."
 def bridge(family: Family, request: BridgeRequest) -> dict[str, Any]:
     prompt, completion = request.prompt_ids, request.completion_ids
     stops = set(family.renderer.get_stop_token_ids())
-    if any(message.role == "assistant" for message in request.messages):
+    if any(message["role"] == "assistant" for message in request.messages):
         return _cannot("An assistant message is no sampled turn, and messages holds one.")
     if not stops.isdisjoint(completion[:-1]):
         return _cannot("completion_ids goes on after a stop token.")
     if family.name in NAMES_TOOL_RESULTS:
-        request = _with_named_results(family, request)
+        _name_results(family, request)
     messages, tools = prepare(
         family, request.messages, request.tools, allow_control_tokens=request.allow_control_tokens, first=False
     )
-    with working_on(job_for(family, request.include)) as job:
+    with job_for(family, request.include) as job:
         previous = [shorten(family, job, ids) if job.shorthand else ids for ids in (prompt, completion)]
         rendered = family.renderer.bridge_to_next_turn(previous[0], previous[1], messages, tools=tools)
     if rendered is None:
@@ -54,20 +53,19 @@ def _diagnose(family: Family, request: BridgeRequest, messages: list[Message]) -
     return f"The template of {family.name} cannot put these messages after this completion."
 
 
-def _with_named_results(family: Family, request: BridgeRequest) -> BridgeRequest:
+def _name_results(family: Family, request: BridgeRequest) -> None:
     """These families write a tool's name above its result. Their calls have no ids, so results go by order."""
-    messages = list(request.messages)
-    results = [index for index, message in enumerate(messages) if message.role == "tool"]
-    if all(messages[index].name for index in results):
-        return request
+    messages = request.messages
+    results = [index for index, message in enumerate(messages) if message["role"] == "tool"]
+    if all(messages[index].get("name") for index in results):
+        return
     calls = parse(family, request.completion_ids, request.prompt_ids, request.tools).tool_calls
     for number, index in enumerate(results):
-        name = messages[index].name or (calls[number].name if len(calls) == len(results) else None)
+        name = messages[index].get("name") or (calls[number].name if len(calls) == len(results) else None)
         if not name:
             raise InputError(
                 f"messages.{index}.name is required: {family.name} writes the tool's name, and the completion's "
                 f"{len(calls)} calls do not give one for each of these {len(results)} results.",
                 param=f"messages.{index}.name",
             )
-        messages[index] = messages[index].model_copy(update={"name": name})
-    return request.model_copy(update={"messages": messages})
+        messages[index]["name"] = name

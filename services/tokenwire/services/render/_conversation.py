@@ -7,7 +7,6 @@ from pydantic_core import from_json
 
 from tokenwire.core import InputError, Message, Tool
 from tokenwire.core._limits import too_deep
-from tokenwire.core._messages import ChatMessage
 from tokenwire.services.render._families import Family
 from tokenwire.services.render._vocabulary import Vocabulary
 
@@ -28,15 +27,14 @@ _THOUGHT = {"reasoning_content": "a_thought"}
 
 def prepare(
     family: Family,
-    given: list[ChatMessage],
+    messages: list[Message],
     tools: list[Tool] | None,
     *,
     allow_control_tokens: bool,
     first: bool = True,
 ) -> tuple[list[Message], list[Tool] | None]:
-    """`first` says whether `given` starts the conversation."""
+    """`first` says whether `messages` starts the conversation. They may be changed in place."""
     check_tools(family, tools)
-    messages = [_to_dict(message) for message in given]
     for index, message in enumerate(messages):
         if len(message) > 2 or message["role"] == "system":
             _check_message(family, message, index, opens=first and index == 0)
@@ -55,13 +53,6 @@ def prepare(
 def check_tools(family: Family, tools: list[Tool] | None) -> None:
     if tools and not family.writes("a_tool", [_USER], _TOOLS):
         raise _no_format(family, "tools", "tools")
-
-
-def _to_dict(message: ChatMessage) -> Message:
-    fields = {key: value for key, value in vars(message).items() if value is not None and key != "tool_calls"}
-    if message.tool_calls:
-        fields["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
-    return fields
 
 
 def _check_message(family: Family, message: Message, index: int, *, opens: bool) -> None:
@@ -114,6 +105,8 @@ def _name_results(messages: list[Message]) -> None:
 def _guard(vocabulary: Vocabulary, message: Message) -> Message:
     guard = vocabulary.assistant_guard if message["role"] == "assistant" else vocabulary.guard
     guarded = {"role": message["role"], "content": guard.text(message["content"])}
+    if len(message) == 2:
+        return guarded
     for key in message.keys() - guarded.keys():
         guarded[key] = vocabulary.guard.json(message[key])
     for call, safe in zip(message.get("tool_calls", ()), guarded.get("tool_calls", ()), strict=True):

@@ -16,7 +16,7 @@ from tokenwire.core._renderer import dump_renderer, family_name
 from tokenwire.services.render._harmony import build_gpt_oss
 from tokenwire.services.render._plugin import Plugin
 from tokenwire.services.render._template import apply_template
-from tokenwire.services.render._tokenizer import Job, Tokenizer, working_on
+from tokenwire.services.render._tokenizer import Job, Tokenizer
 
 _HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -72,7 +72,7 @@ class Family:
         return self._written[canary]
 
     def _probe(self, messages: list[Message], tools: list[Tool] | None, prompt: bool) -> list[int]:
-        with working_on(Job()):
+        with Job():
             return self.renderer.render(messages, tools=tools, add_generation_prompt=prompt).token_ids
 
 

@@ -34,19 +34,24 @@ class Guard:
         self._control = any_of(controls)
         self._beginnings = {text[:end] for text in controls for end in range(1, len(text))}
         self._firsts = {text[0] for text in controls}
+        self._first = any_of(self._firsts)
         self._longest = max(map(len, controls), default=0)
 
     def text(self, text: str) -> str:
-        if not any(first in text for first in self._firsts):
-            return text
+        for first in self._firsts:
+            if first in text:
+                return self._mark(text)
+        return text
+
+    def _mark(self, text: str) -> str:
         found = 1
         while found:  # again, for tokens that overlap
             text, found = self._control.subn(lambda match: match[0][0] + MARK + match[0][1:], text)
         # A text that ends in half a control token could be completed by whatever the renderer writes next.
         end = len(text.rstrip())
-        for start in range(end - 1, max(end - self._longest, 0) - 1, -1):
-            if text[start] in self._firsts and text[start:end] in self._beginnings:
-                return text[: start + 1] + MARK + text[start + 1 :]
+        for first in self._first.finditer(text, max(end - self._longest, 0), end):
+            if text[first.start() : end] in self._beginnings:
+                return self._mark(text[: first.end()] + MARK + text[first.end() :])
         return text
 
     def json(self, value: Any) -> Any:

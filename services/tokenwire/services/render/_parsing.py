@@ -14,7 +14,7 @@ from tokenwire.core._limits import MOST_NESTING, too_deep
 from tokenwire.core._messages import function_of
 from tokenwire.services.render._families import Family
 from tokenwire.services.render._guard import MARK
-from tokenwire.services.render._tokenizer import Job, working_on
+from tokenwire.services.render._tokenizer import Job
 
 _BRACKETS_AND_LONG_NUMBERS = re.compile(r"[\[\]{}]|(?<!\d)\d{1000,}")
 _KEPT_NEWLINES = 4
@@ -22,7 +22,7 @@ _KEPT_NEWLINES = 4
 
 def parse(family: Family, ids: list[int], prompt_ids: list[int] | None, tools: list[Tool] | None) -> ParsedMessage:
     for edit in (str, _defuse):
-        with working_on(Job(edit_decoded=edit)) as job:
+        with Job(edit_decoded=edit) as job:
             short_ids, short_prompt = shorten(family, job, ids), prompt_ids and shorten(family, job, prompt_ids)
             try:
                 parsed = family.renderer.parse_response(short_ids, tools=tools or None, prompt_ids=short_prompt)

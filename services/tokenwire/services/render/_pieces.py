@@ -65,7 +65,7 @@ class PieceRenderer(ABC):
         text = "".join(piece.text for piece in pieces)
         if not current_job().offsets:
             return RenderedTokens(token_ids=before + self._tokenizer.encode(text))
-        encoding = self._tokenizer(text)
+        encoding = self._tokenizer.with_offsets(text)
         starts = [start for start, _ in encoding["offset_mapping"]]
         no = [False] * len(before)
         rendered = RenderedTokens(before + encoding["input_ids"], [-1] * len(before), no, no.copy())

@@ -1,52 +1,59 @@
-"""Answers a POST to the render service, without FastAPI's generic checks, which cost more than a short render."""
+"""Answers a POST to the render service ahead of FastAPI's router, whose layers cost more than a short render."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import orjson
-from fastapi import Request, Response
+from fastapi import FastAPI, Request
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenwire.core import InputError
 from tokenwire.core._validation import validate
 from tokenwire.services._body import parse_body, read_body
+from tokenwire.services._errors import RefusalError, answer_error
 
-_INLINE_BYTES = 2**14
+_INLINE_BYTES = 2**16
 _LARGE_BYTES = 2**20
+_MASK_COST = 8  # against ids alone
 
 
-class Lanes:
-    """A request waits only behind its like, and large ones take turns, which bounds their memory."""
+class DirectPosts:
+    """An endpoint takes its request's model and the service. Its signature still gives the OpenAPI schema."""
 
-    def __init__(self) -> None:
-        self._medium = ThreadPoolExecutor(4, "medium")
-        self._large = ThreadPoolExecutor(1, "large")
+    def __init__(self, app: ASGIApp, service: FastAPI) -> None:
+        self._app, self._loader = app, service.state.loader
+        self._routes = {
+            route.path: route for route in service.routes if isinstance(route, APIRoute) and route.body_field
+        }
+        # A request waits only behind its like, and large ones take turns, which bounds their memory.
+        self._medium, self._large = ThreadPoolExecutor(4, "medium"), ThreadPoolExecutor(1, "large")
 
-    async def run(self, size: int, work: Callable[[], bytes]) -> bytes:
-        if size <= _INLINE_BYTES:  # done sooner than a thread could be woken
-            return work()
-        lane = self._medium if size <= _LARGE_BYTES else self._large
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = self._routes.get(scope["path"]) if scope.get("method") == "POST" else None
+        if route is None:
+            await self._app(scope, receive, send)
+            return
+        scope["route"] = route
+        try:
+            reply = await self._answer(route, await read_body(scope, receive))
+        except (InputError, RefusalError) as error:
+            await (await answer_error(Request(scope), error))(scope, receive, send)
+            return
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": reply})
+
+    async def _answer(self, route: Any, body: bytes) -> bytes:
+        service = await self._loader.get()
+
+        def work() -> bytes:
+            reply = route.endpoint(validate(route.body_field.field_info.annotation, parse_body(body, 422)), service)
+            return reply.model_dump_json().encode() if isinstance(reply, BaseModel) else orjson.dumps(reply)
+
+        if len(body) * (_MASK_COST if b'_mask"' in body[:_INLINE_BYTES] else 1) <= _INLINE_BYTES:
+            return work()  # sooner than a thread could be woken
+        lane = self._medium if len(body) <= _LARGE_BYTES else self._large
         return await asyncio.get_running_loop().run_in_executor(lane, work)
-
-
-class RenderRoute(APIRoute):
-    """The endpoint takes the request's model and the service. Its signature still gives the OpenAPI schema."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        if self.body_field is None:
-            return super().get_route_handler()
-        model: Any = self.body_field.field_info.annotation
-
-        async def handle(request: Request) -> Response:
-            state = request.app.state
-            body, service = await read_body(request), await state.loader.get()
-
-            def answer() -> bytes:
-                reply = self.endpoint(validate(model, parse_body(body, 422)), service)
-                return reply.model_dump_json().encode() if isinstance(reply, BaseModel) else orjson.dumps(reply)
-
-            return Response(await state.lanes.run(len(body), answer), media_type="application/json")
-
-        return handle

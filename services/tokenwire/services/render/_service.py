@@ -1,10 +1,10 @@
 """What each route of the render service does, apart from HTTP."""
 
+import ctypes
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -32,10 +32,13 @@ from tokenwire.services.render._families import Families, Family
 from tokenwire.services.render._masks import included, job_for
 from tokenwire.services.render._parsing import parse
 from tokenwire.services.render._plugin import Plugin
-from tokenwire.services.render._tokenizer import Tokenizer, working_on
+from tokenwire.services.render._tokenizer import Tokenizer
 from tokenwire.services.render._vocabulary import Vocabulary, check_tokens
 
 log = logging.getLogger(__name__)
+
+# The library has no error type of its own: it meets an odd schema or order with whatever Python raises.
+_REFUSALS = (ValueError, LookupError, TypeError, AttributeError, AssertionError, RuntimeError)
 
 
 class RenderService:
@@ -48,6 +51,8 @@ class RenderService:
         self._default = self._families.get(renderer or infer_family(self._families))
         if renderer is None:
             log.info("The renderer is %s, inferred from the chat template", self._default.name)
+        with suppress(OSError, AttributeError):  # glibc keeps the 100 MB that reading tokenizer.json has freed
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
 
     def config(self, request: ConfigRequest) -> RenderInfo:
         family, vocabulary = self._family(request), self._vocabulary
@@ -82,8 +87,10 @@ class RenderService:
         self._check_ids("prompt_ids", request.prompt_ids)
         self._check_ids("completion_ids", request.completion_ids)
         family = self._family(request)
-        with _as_bad_input(family):
+        try:
             return bridge(family, request)
+        except _REFUSALS as error:
+            raise _cannot_render(family, error) from None
 
     def parse(self, request: ParseRequest) -> ParsedMessage:
         family = self._family(request)
@@ -118,22 +125,19 @@ def _render(family: Family, conversation: Conversation, options: RenderOptions) 
     messages, tools = prepare(
         family, conversation.messages, conversation.tools, allow_control_tokens=options.allow_control_tokens
     )
-    with working_on(job_for(family, options.include)) as job, _as_bad_input(family):
-        rendered = family.renderer.render(
-            messages, tools=tools, add_generation_prompt=conversation.add_generation_prompt
-        )
+    try:
+        with job_for(family, options.include) as job:
+            prompt = conversation.add_generation_prompt
+            rendered = family.renderer.render(messages, tools=tools, add_generation_prompt=prompt)
+    except _REFUSALS as error:
+        raise _cannot_render(family, error) from None
     ids = job.expand(rendered.token_ids)
     check_tokens(len(ids))
-    return {"token_ids": ids, **included(family, options.include, rendered, ids, messages)}
+    extras = included(family, options.include, rendered, ids, messages) if options.include else {}
+    return {"token_ids": ids, **extras}
 
 
-@contextmanager
-def _as_bad_input(family: Family) -> Iterator[None]:
-    """The library has no error type of its own: it meets an odd schema or order with whatever Python raises."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RuntimeError) as error:
-        cause = f"{type(error).__name__}: {error!s:.300}"
-        raise InputError(f"{family.name} cannot render these messages and tools. {cause}") from None
+def _cannot_render(family: Family, error: Exception) -> InputError:
+    if isinstance(error, InputError):
+        return error
+    return InputError(f"{family.name} cannot render these messages and tools. {type(error).__name__}: {error!s:.300}")

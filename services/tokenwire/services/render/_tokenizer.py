@@ -7,12 +7,12 @@ back into the result.
     text --encode--> [9707, 11, ..., 13] --> one stand-in --renderer--> [151644, stand-in, 151645] --expand--> ids
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 from tokenwire.services.render._offsets import token_starts
 from tokenwire.services.render._vocabulary import Vocabulary, check_tokens
@@ -23,13 +23,20 @@ _SHORT = 64  # in characters. Renderers do look at the ids of short texts, such 
 
 @dataclass
 class Job:
-    """What the tokenizer does for the renderer calls of one request."""
+    """What the tokenizer does for the renderer calls of one request, inside its `with`."""
 
     shorthand: bool = False
     offsets: bool = False
     encoded: int = 0
     edit_decoded: Callable[[str], str] = str
     _stretches: list[list[int]] = field(default_factory=list)
+
+    def __enter__(self) -> Self:
+        self._outer = _job.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _job.reset(self._outer)
 
     def count(self, ids: list[int]) -> list[int]:
         self.encoded += len(ids)
@@ -63,15 +70,6 @@ class Job:
 _job: ContextVar[Job | None] = ContextVar("job", default=None)
 
 
-@contextmanager
-def working_on(job: Job) -> Iterator[Job]:
-    token = _job.set(job)
-    try:
-        yield job
-    finally:
-        _job.reset(token)
-
-
 def current_job() -> Job:
     return _job.get() or Job()
 
@@ -81,6 +79,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
+        self._encode_short = lru_cache(maxsize=1024)(vocabulary.encode)
         self.name_or_path = vocabulary.name
         self.chat_template = vocabulary.chat_template
         self.bos_token_id = vocabulary.special_id("bos_token")
@@ -89,15 +88,19 @@ class Tokenizer:
         self.unk_token_id = vocabulary.special_id("unk_token")
 
     def encode(self, text: str, *_: Any, **__: Any) -> list[int]:
+        if len(text) <= _SHORT:
+            return [*self._encode_short(text)]
         job = current_job()
         ids = job.count(self.vocabulary.encode(text))
-        return [job.stand_in(ids)] if job.shorthand and len(text) > _SHORT else ids
+        return [job.stand_in(ids)] if job.shorthand else ids
 
-    def __call__(self, text: str, *_: Any, **__: Any) -> dict[str, Any]:
-        job = current_job()
-        if not job.offsets:
-            raise NotImplementedError  # which tells the library to do without
-        ids = job.count(self.vocabulary.encode(text))
+    @property
+    def __call__(self) -> Callable[..., dict[str, Any]] | None:
+        """The library asks for offsets wherever a tokenizer can be called, so this one can only when they count."""
+        return self.with_offsets if current_job().offsets else None
+
+    def with_offsets(self, text: str, *_: Any, **__: Any) -> dict[str, Any]:
+        ids = current_job().count(self.vocabulary.encode(text))
         starts = token_starts(self.vocabulary, text, ids)
         ends = [*starts[1:], len(text)]
         return {"input_ids": ids, "offset_mapping": [(s, max(e, s + 1)) for s, e in zip(starts, ends, strict=False)]}
