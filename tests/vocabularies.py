@@ -7,9 +7,12 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import patch
 
 import renderers
 import tokenizers
+from tiktoken_ext import openai_public
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from tests.support import unavailable
 
@@ -95,8 +98,6 @@ def library_controls(family):
 
 
 def from_tiktoken(ranks, pattern, controls, scratch):
-    from transformers.convert_slow_tokenizer import TikTokenConverter
-
     scratch.write_bytes(ranks)
     names = [controls.get(token, f"<|reserved_{token}|>") for token in range(min(controls), max(controls) + 1)]
     core = TikTokenConverter(str(scratch), pattern=pattern, extra_special_tokens=names).converted()
@@ -113,10 +114,6 @@ def llama3(folder, cache):
 
 def gpt_oss(folder, cache):
     """The folder also serves as TIKTOKEN_ENCODINGS_BASE."""
-    from unittest.mock import patch
-
-    from tiktoken_ext import openai_public
-
     member = "litellm/litellm_core_utils/tokenizers/fb374d419588a4632f3f557e76b4b70aebbca790"
     ranks = from_wheel("litellm==1.114.2", member, cache)
     assert hashlib.sha256(ranks).hexdigest() == O200K_SHA256

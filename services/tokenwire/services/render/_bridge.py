@@ -24,8 +24,8 @@ def bridge(family: Family, request: BridgeRequest) -> dict[str, Any]:
     messages, tools = prepare(
         family, request.messages, request.tools, allow_control_tokens=request.allow_control_tokens, first=False
     )
-    with job_for(family, request.include) as job:
-        previous = [shorten(family, job, ids) if job.shorthand else ids for ids in (prompt, completion)]
+    with job_for(family, request.include, messages, tools) as job:
+        previous = [shorten(family, job, ids) for ids in (prompt, completion)]
         rendered = family.renderer.bridge_to_next_turn(previous[0], previous[1], messages, tools=tools)
     if rendered is None:
         return _cannot(_diagnose(family, request, messages))

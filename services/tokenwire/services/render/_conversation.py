@@ -16,7 +16,7 @@ _USER = {"role": "user", "content": "?"}
 
 
 def _calling(name: str, arguments: object) -> list[Message]:
-    call = {"type": "function", "id": "1", "function": {"name": name, "arguments": arguments}}
+    call = {"type": "function", "id": name, "function": {"name": name, "arguments": arguments}}
     return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}]
 
 
@@ -64,6 +64,11 @@ def _check_message(family: Family, message: Message, index: int, *, opens: bool)
     for number, call in enumerate(message.get("tool_calls", ())):
         if not family.writes("a_call", _calling("a_call", {})):
             raise _no_format(family, f"{where}.tool_calls", "tool calls")
+        if family.name.startswith("kimi") and not call.get("id"):
+            param = f"{where}.tool_calls.{number}.id"
+            raise InputError(
+                f"{param} is required: Kimi writes it, as functions.NAME:0, in the name's place.", param=param
+            )
         arguments = call["function"]["arguments"]
         if not isinstance(arguments, str) or family.writes("a_fragment", _calling("f", "a_fragment {")):
             continue

@@ -26,7 +26,7 @@ _PROBES: list[tuple[list[Message], list[Tool] | None]] = [
             _SYSTEM,
             _USER,
             {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [_CALL]},
-            {"role": "tool", "content": "2", "tool_call_id": "call-1"},
+            {"role": "tool", "content": "2", "tool_call_id": "call-1", "name": "add"},
         ],
         [_TOOL],
     ),

@@ -1,34 +1,44 @@
 """A renderer's lists of one value a token, as the spans that a reply holds."""
 
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from renderers import RenderedTokens
 
-from tokenwire.core import Include, InputError, Message, Span
+from tokenwire.core import Include, InputError, Message, Span, Tool
+from tokenwire.core._own_renderers import OwnRendererConfig
 from tokenwire.services.render._families import Family
 from tokenwire.services.render._tokenizer import Job
 
 _MASKS = {"loss_mask", "content_mask", "message_spans"}
 # The library's other families know each token's message and author from how they split their text.
-_ATTRIBUTE_BY_OFFSETS = ("chatml", "muse-glimmer", "custom", "deepseek-v4", "hy3", "laguna-xs-2.1", "laguna-s-2.1")
+_ATTRIBUTE_BY_OFFSETS = ("custom", "prime-qwen3", "deepseek-v4", "hy3", "laguna-xs-2.1", "laguna-s-2.1")
 
 
-def job_for(family: Family, include: Collection[Include]) -> Job:
+def job_for(family: Family, include: Collection[Include], messages: list[Message], tools: list[Tool] | None) -> Job:
     if _MASKS.isdisjoint(include):
         return Job(shorthand=family.takes_shorthand)
-    return Job(offsets="content_mask" in include or family.name in _ATTRIBUTE_BY_OFFSETS)
+    if isinstance(family.config, OwnRendererConfig):
+        return Job(offsets=True)
+    if "content_mask" not in include and family.name not in _ATTRIBUTE_BY_OFFSETS:
+        return Job()
+    # With offsets, the library compares each token of a text with each tool or message that went into that text.
+    roles = [message["role"] for message in messages]
+    in_a_row = max(len(list(run)) for _, run in groupby(roles, "assistant".__eq__))
+    return Job(offsets=True, width=max(len(tools or []), in_a_row, roles.count("system")))
 
 
 def included(
     family: Family, include: Collection[Include], rendered: RenderedTokens, ids: list[int], messages: list[Message]
 ) -> dict[str, Any]:
     def column(name: Include, values: Sequence[int]) -> NDArray[np.int64]:
-        if len(values) != len(ids):
+        if len(values) != len(rendered.token_ids):
             raise InputError(f"include cannot hold {name}: this renderer does not give one.", param="include")
-        return np.array(values, dtype=np.int64)
+        # Stand-ins that have been expanded lie in a bridge's previous ids, which all have the first value.
+        return np.pad(np.array(values, dtype=np.int64), (len(ids) - len(values), 0), mode="edge")
 
     found: dict[str, Any] = {}
     if "message_spans" in include:

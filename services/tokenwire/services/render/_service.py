@@ -126,7 +126,7 @@ def _render(family: Family, conversation: Conversation, options: RenderOptions) 
         family, conversation.messages, conversation.tools, allow_control_tokens=options.allow_control_tokens
     )
     try:
-        with job_for(family, options.include) as job:
+        with job_for(family, options.include, messages, tools) as job:
             prompt = conversation.add_generation_prompt
             rendered = family.renderer.render(messages, tools=tools, add_generation_prompt=prompt)
     except _REFUSALS as error:

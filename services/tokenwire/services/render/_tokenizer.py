@@ -14,6 +14,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, Self
 
+from tokenwire.core._limits import MOST_MASK_WORK, TooLargeError
 from tokenwire.services.render._offsets import token_starts
 from tokenwire.services.render._vocabulary import Vocabulary, check_tokens
 
@@ -27,6 +28,7 @@ class Job:
 
     shorthand: bool = False
     offsets: bool = False
+    width: int = 1
     encoded: int = 0
     edit_decoded: Callable[[str], str] = str
     _stretches: list[list[int]] = field(default_factory=list)
@@ -41,6 +43,12 @@ class Job:
     def count(self, ids: list[int]) -> list[int]:
         self.encoded += len(ids)
         check_tokens(self.encoded)
+        if self.encoded * self.width > MOST_MASK_WORK:
+            raise TooLargeError(
+                f"With {self.width:,} tools or messages in a row, masks have a limit of "
+                f"{MOST_MASK_WORK // self.width:,} tokens.",
+                param="include",
+            )
         return ids
 
     def stand_in(self, ids: list[int]) -> int:

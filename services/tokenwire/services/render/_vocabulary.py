@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -36,7 +37,11 @@ class Vocabulary:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.fingerprint = tokenizer_fingerprint(folder)
-        self.reference = _load_reference(folder / "tokenizer.json")
+        # Its own threads spin between calls and cost more than they give. --workers is the way to more cores.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+        with ThreadPoolExecutor(1) as meanwhile:
+            fast = meanwhile.submit(fastokens.Tokenizer.from_file, str(folder / "tokenizer.json"))
+            self.reference = _load_reference(folder / "tokenizer.json")
         added = self.reference.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self._added = any_of(self.added_ids)
@@ -44,7 +49,7 @@ class Vocabulary:
         self._ordinary = tokenizers.Tokenizer(self.reference.model)
         self._ordinary.normalizer = self.reference.normalizer
         self._ordinary.pre_tokenizer = self.reference.pre_tokenizer
-        self._fast = self._load_fast(folder / "tokenizer.json")
+        self._fast = self._check_fast(fast)
 
         # Vocabularies also add words and runs of whitespace. Those are text.
         long = [token for token in added.values() if len(token.content.strip()) > 1]
@@ -119,12 +124,10 @@ class Vocabulary:
         ids: list[int] = encoding.ids
         return ids
 
-    def _load_fast(self, path: Path) -> fastokens.Tokenizer | None:
-        # Its own threads spin between calls and cost more than they give. --workers is the way to more cores.
-        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+    def _check_fast(self, loaded: Future[fastokens.Tokenizer]) -> fastokens.Tokenizer | None:
         some_added = " a".join(sorted(self.added_ids)[:50]) + " \n"
         try:
-            fast = fastokens.Tokenizer.from_file(str(path))
+            fast = loaded.result()
             fast.no_truncation()
             fast.no_padding()
             for text in (*_PROBES, some_added, "".join(_PROBES) * 100):
