@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, WithJsonSchema
 
 from tokenwire.core._limits import MOST_CONVERSATIONS, MOST_MESSAGES, MOST_TOKENS
 from tokenwire.core._messages import CheckedMessage, Tools
@@ -14,7 +14,9 @@ TokenId: TypeAlias = Annotated[int, Field(ge=0)]
 Include: TypeAlias = Literal["loss_mask", "content_mask", "message_spans", "text"]
 """What a reply can hold beside the ids."""
 
-Span: TypeAlias = tuple[int, int]
+Span: TypeAlias = Annotated[
+    tuple[int, int], WithJsonSchema({"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2})
+]
 """The tokens from a start up to, and not including, an end."""
 
 _Ids: TypeAlias = Annotated[list[TokenId], Field(max_length=MOST_TOKENS, fail_fast=True)]

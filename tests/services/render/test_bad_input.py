@@ -2,9 +2,11 @@
 
 import json
 
+import httpx
 import pytest
 
 from tests.conversations import TOOLS, assistant, call, result, user
+from tests.support import VOCAB
 
 HI = [user()]
 QWEN_ROWS = 151936
@@ -106,11 +108,11 @@ def test_body_that_is_not_json_is_refused(qwen, body):
     assert "not valid JSON" in response.json()["error"]["message"]
 
 
-def test_id_in_a_padding_row_is_reported_and_not_dropped(qwen):
-    ids = [*qwen.encode("a"), QWEN_ROWS - 1, *qwen.encode("b")]
-    parsed = qwen.ask("/parse", token_ids=ids)
-    assert (parsed["content"], parsed["unknown_ids"]) == ("a\ufffdb", [QWEN_ROWS - 1])
-    assert qwen.ask("/detokenize", token_ids=ids) == {"text": "a\ufffdb", "unknown_ids": [QWEN_ROWS - 1]}
+def test_id_in_a_padding_row_is_reported_and_not_dropped(render_url):
+    (a,) = httpx.post(f"{render_url}/tokenize", json={"text": "a"}).json()["token_ids"]
+    for path, key in (("/parse", "content"), ("/detokenize", "text")):
+        reply = httpx.post(render_url + path, json={"token_ids": [a, VOCAB - 1, a]}).json()
+        assert (reply[key], reply["unknown_ids"]) == ("a\ufffda", [VOCAB - 1])
 
 
 def strictly(response):

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 import renderers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests import vocabularies
@@ -143,6 +143,38 @@ def test_parse_answers_whatever_a_model_writes(service_of, reference_of, family,
     text = "".join(data.draw(st.lists(st.sampled_from(controls + markup), max_size=12)))
     parsed = service.ask("/parse", token_ids=service.encode(text), tools=tools_of(family))
     assert "ok" not in [each["status"] for each in parsed["tool_calls"]]  # none of these calls a listed tool
+
+
+KEYWORDS = st.sampled_from(
+    ["type", "properties", "items", "anyOf", "oneOf", "enum", "required", "description", "query"]
+)
+odd_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.sampled_from(["string", "object", "array", ""]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize("family", [name for name in RENDERER_FAMILIES if name not in WITHOUT_TOOLS])
+@settings(max_examples=15)
+@example(schema={"anyOf": 1}, properties=[1], description=None, value=1)
+@given(schema=odd_values, properties=odd_values, description=odd_values, value=odd_values)
+def test_odd_tool_is_rendered_or_refused(service_of, family, schema, properties, description, value):
+    service = service_of(family)
+    schemas = [{"type": "object", "properties": {"query": schema}}, {"properties": properties}]
+    messages = [user(), assistant(tool_calls=[call(arguments={"query": value}, call_id="functions.look_up:0")])]
+    found = service.ask("/render", messages=messages, add_generation_prompt=False, include=["loss_mask"])
+    ids = [found["token_ids"][index] for index in positions(found["loss_mask"])]
+    for parameters in schemas:
+        tools = [tool(description=description)]
+        tools[0]["function"]["parameters"] = parameters
+        assert service.post("/render", json={"messages": messages, "tools": tools}).status_code in (200, 422)
+        parsed = service.post("/parse", json={"token_ids": ids, "tools": tools}).json()
+        if "error" in parsed:
+            assert parsed["error"]["param"] == "tools"
+        else:
+            assert len(parsed["tool_calls"]) == len(service.ask("/parse", token_ids=ids)["tool_calls"])
+            assert all(each["name"] == "look_up" for each in parsed["tool_calls"])
 
 
 @pytest.mark.parametrize("family", ["chatml", "qwen3", "muse-glimmer"])

@@ -69,7 +69,8 @@ def test_template_that_repeats_the_tools_cannot_multiply_a_request(service_of):
     assert "characters" in service_of("muse-glimmer").refusal("/render", **body)["message"]
 
 
-def test_gpt_oss_has_a_lower_limit_on_runs(service_of):
+def test_gpt_oss_has_lower_limits_on_messages_and_runs(service_of):
+    assert "limit of 16,384" in service_of("gpt-oss").refusal("/render", messages=HI * 20_000)["message"]
     assert "limit of 8,192" in service_of("gpt-oss").refusal("/render", messages=[user(" " * 9000)])["message"]
 
 

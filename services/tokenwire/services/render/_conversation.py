@@ -12,6 +12,9 @@ from tokenwire.services.render._vocabulary import Vocabulary
 
 NAMES_TOOL_RESULTS = ("gpt-oss", "muse-glimmer")
 
+# For each message these go through the others, so their time grows with the square of the count.
+_RESCAN_MESSAGES, _MOST_RESCANNED = ("gpt-oss", "deepseek-v4", "gemma4"), 2**14
+
 _USER = {"role": "user", "content": "?"}
 
 
@@ -35,6 +38,9 @@ def prepare(
 ) -> tuple[list[Message], list[Tool] | None]:
     """`first` says whether `messages` starts the conversation. They may be changed in place."""
     check_tools(family, tools)
+    if len(messages) > _MOST_RESCANNED and family.name in _RESCAN_MESSAGES:
+        reason = f"messages has more than {family.name}'s limit of {_MOST_RESCANNED:,} items."
+        raise InputError(reason, param="messages")
     for index, message in enumerate(messages):
         if len(message) > 2 or message["role"] == "system":
             _check_message(family, message, index, opens=first and index == 0)

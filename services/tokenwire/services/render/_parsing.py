@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import renderers
 from pydantic_core import from_json
 from renderers import ParsedResponse, ToolCallParseStatus
 
-from tokenwire.core import ParsedMessage, ParsedToolCall, Tool
+from tokenwire.core import InputError, ParsedMessage, ParsedToolCall, Tool
 from tokenwire.core._limits import MOST_NESTING, too_deep
 from tokenwire.core._messages import function_of
 from tokenwire.services.render._families import Family
@@ -21,25 +22,26 @@ _KEPT_NEWLINES = 4
 
 
 def parse(family: Family, ids: list[int], prompt_ids: list[int] | None, tools: list[Tool] | None) -> ParsedMessage:
-    for edit in (str, _defuse):
-        with Job(edit_decoded=edit) as job:
+    def attempt(edit: Callable[[str], str], tools: list[Tool] | None) -> ParsedResponse | None:
+        with Job(edit_decoded=edit) as job, suppress(RecursionError, ValueError, TypeError, AttributeError, KeyError):
             short_ids, short_prompt = shorten(family, job, ids), prompt_ids and shorten(family, job, prompt_ids)
-            try:
-                parsed = family.renderer.parse_response(short_ids, tools=tools or None, prompt_ids=short_prompt)
-                break
-            except (RecursionError, ValueError, TypeError, AttributeError):
-                continue
-    else:
+            return family.renderer.parse_response(short_ids, tools=tools or None, prompt_ids=short_prompt)
+        return None
+
+    as_written = attempt(str, tools)
+    parsed = as_written or attempt(_defuse, tools)
+    if parsed is None:
+        if tools and attempt(_defuse, None):
+            raise InputError(f"tools has parameters that {family.name} cannot read as a JSON Schema.", param="tools")
         whole = family.tokenizer.vocabulary.decode(ids)
-        parsed = ParsedResponse(
-            "", None, [renderers.ParsedToolCall(whole, status=ToolCallParseStatus.MALFORMED_STRUCTURE)]
-        )
+        call = renderers.ParsedToolCall(whole, status=ToolCallParseStatus.MALFORMED_STRUCTURE)
+        parsed = ParsedResponse("", tool_calls=[call])
     names = {function_of(tool)["name"] for tool in tools or []}
     reasoning = parsed.reasoning_content
     return ParsedMessage(
         content=_clean(parsed.content),
         reasoning_content=reasoning and _clean(reasoning),
-        tool_calls=[_judge(call, names, defused=edit is _defuse) for call in parsed.tool_calls],
+        tool_calls=[_judge(call, names, defused=as_written is None) for call in parsed.tool_calls],
     )
 
 
