@@ -101,7 +101,10 @@ def started(*arguments: str) -> Iterator[Server]:
                 if process.poll() is not None:
                     sys.exit(f"this failed to start: {' '.join(arguments)}")
                 time.sleep(0.05)
-            yield Server(psutil.Process(process.pid), http, time.perf_counter() - began)
+            server = Server(psutil.Process(process.pid), http, time.perf_counter() - began)
+            while server.process.cpu_percent(0.5) > 5:  # what loads in the background
+                pass
+            yield server
     finally:
         process.terminate()
         process.wait()

@@ -60,6 +60,7 @@ def _run(app: FastAPI, listener: socket.socket) -> None:
             server.should_exit = True
         else:
             gc.freeze()  # or every full collection walks all that has loaded, for tens of milliseconds
+            gc.enable()
             log.info("%s is ready", app.title)
 
     loading.add_done_callback(loaded)

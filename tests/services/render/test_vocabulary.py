@@ -38,7 +38,7 @@ def pieces(tmp_path_factory):
 @given(parts=st.lists(st.text() | texts, max_size=4))
 def test_fast_engine_is_used_and_equals_the_reference(vocabulary_of, family, parts):
     vocabulary, text = vocabulary_of(family), "".join(parts)
-    assert vocabulary._fast is not None
+    assert vocabulary.fast.result() is not None
     assert vocabulary.encode(text) == vocabulary.reference.encode(text, add_special_tokens=False).ids
 
 
@@ -47,6 +47,7 @@ def test_fast_engine_that_disagrees_is_not_used(tiny, smollm2, monkeypatch, capl
     monkeypatch.setattr(fastokens, "Tokenizer", type("Wrong", (), {"from_file": lambda _: other}))
     with caplog.at_level(logging.WARNING):
         vocabulary = Vocabulary("tiny", tiny)
+        assert vocabulary.fast.result() is None
     assert vocabulary.encode("Zoe, Adam") == vocabulary.reference.encode("Zoe, Adam").ids
     assert "differ from the reference" in caplog.text
 

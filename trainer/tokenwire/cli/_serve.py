@@ -1,5 +1,6 @@
 """`tokenwire serve`."""
 
+import gc
 import logging
 import os
 import sys
@@ -59,6 +60,7 @@ def render(
     workers: _Workers = 1,
 ) -> None:
     """Messages to token ids, and back."""
+    gc.disable()  # until it has loaded: collections during the imports take a tenth of the start
     from tokenwire.core._access import resolve_key
     from tokenwire.recipe._reader import load_renderer
 

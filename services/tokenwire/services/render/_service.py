@@ -1,10 +1,8 @@
 """What each route of the render service does, apart from HTTP."""
 
-import ctypes
 import hashlib
 import json
 import logging
-from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -51,8 +49,6 @@ class RenderService:
         self._default = self._families.get(renderer or infer_family(self._families))
         if renderer is None:
             log.info("The renderer is %s, inferred from the chat template", self._default.name)
-        with suppress(OSError, AttributeError):  # glibc keeps the 100 MB that reading tokenizer.json has freed
-            ctypes.CDLL("libc.so.6").malloc_trim(0)
 
     def config(self, request: ConfigRequest) -> RenderInfo:
         family, vocabulary = self._family(request), self._vocabulary

@@ -1,16 +1,12 @@
 """A model's tokenizer files: text to ids and back. It never adds a BOS or EOS, which is a renderer's job."""
 
-import logging
-import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import fastokens
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
@@ -18,17 +14,12 @@ from numpy.typing import NDArray
 from tokenwire.core import InputError
 from tokenwire.core._limits import MOST_BODY_BYTES, MOST_RUN, MOST_TOKENS, TooLargeError
 from tokenwire.models._files import read_json, tokenizer_fingerprint
+from tokenwire.services.render._fast import load_fast
 from tokenwire.services.render._guard import MARK, Guard, any_of
 
-log = logging.getLogger(__name__)
-
-_CACHE_BYTES = 32 * 2**20
+_WORTH_WAITING = 2**16  # characters. While the fast engine loads, the reference encodes shorter texts
 _THINKING = ("<think>", "</think>")
 _RUNS = [re.compile(kind + "*") for kind in (r"[^\W\d_]", r"\s", r"[^\w\s]", "_")]
-_PROBES = (
-    "Hello, world! It's 12345.678 o'CLOCK; they'll go.\r\n\r\n\tdef f(x):  \n    return x_1/2  \n\n1. item",
-    " \u00e9 e\u0301 \u212b \ufb01 漢字かな 한국어 Привет مرحبا हिन्दी 🙂👩\u200d💻 ½ \u00a0\u2028\x00\x7f\x85 ",
-)
 
 
 class Vocabulary:
@@ -37,11 +28,7 @@ class Vocabulary:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.fingerprint = tokenizer_fingerprint(folder)
-        # Its own threads spin between calls and cost more than they give. --workers is the way to more cores.
-        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
-        with ThreadPoolExecutor(1) as meanwhile:
-            fast = meanwhile.submit(fastokens.Tokenizer.from_file, str(folder / "tokenizer.json"))
-            self.reference = _load_reference(folder / "tokenizer.json")
+        self.reference = _load_reference(folder / "tokenizer.json")
         added = self.reference.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self._added = any_of(self.added_ids)
@@ -49,7 +36,7 @@ class Vocabulary:
         self._ordinary = tokenizers.Tokenizer(self.reference.model)
         self._ordinary.normalizer = self.reference.normalizer
         self._ordinary.pre_tokenizer = self.reference.pre_tokenizer
-        self._fast = self._check_fast(fast)
+        self.fast = load_fast(folder / "tokenizer.json", self.added_ids, self._encode_slowly)
 
         # Vocabularies also add words and runs of whitespace. Those are text.
         long = [token for token in added.values() if len(token.content.strip()) > 1]
@@ -114,31 +101,20 @@ class Vocabulary:
         return not (self.reference.id_to_token(token) or " ").strip("\n\u010a")  # the second is byte-level's newline
 
     def _encode(self, text: str, *, ordinary: bool = False) -> list[int]:
-        encoding: Any
-        if self._fast is not None:
-            encoding = self._fast.encode_ordinary(text) if ordinary else self._fast.encode(text)
-        else:
-            engine = self._ordinary if ordinary else self.reference
-            (encoding,) = engine.encode_batch_fast([text], add_special_tokens=False)
-        check_tokens(len(encoding))
-        ids: list[int] = encoding.ids
-        return ids
+        fast = self.fast.result() if len(text) > _WORTH_WAITING or self.fast.done() else None
+        if fast is None:
+            return self._encode_slowly(text, ordinary)
+        return _ids(fast.encode_ordinary(text) if ordinary else fast.encode(text))
 
-    def _check_fast(self, loaded: Future[fastokens.Tokenizer]) -> fastokens.Tokenizer | None:
-        some_added = " a".join(sorted(self.added_ids)[:50]) + " \n"
-        try:
-            fast = loaded.result()
-            fast.no_truncation()
-            fast.no_padding()
-            for text in (*_PROBES, some_added, "".join(_PROBES) * 100):
-                for encode, engine in ((fast.encode, self.reference), (fast.encode_ordinary, self._ordinary)):
-                    if encode(text).ids != engine.encode(text, add_special_tokens=False).ids:
-                        raise ValueError("its ids differ from the reference's")
-        except Exception as error:  # it raises nothing more specific
-            log.warning("fastokens cannot encode for %s (%s), so the slower tokenizers does", self.name, error)
-            return None
-        fast.enable_segment_cache(_CACHE_BYTES)
-        return fast
+    def _encode_slowly(self, text: str, ordinary: bool) -> list[int]:
+        engine = self._ordinary if ordinary else self.reference
+        return _ids(engine.encode_batch_fast([text], add_special_tokens=False)[0])
+
+
+def _ids(encoding: Any) -> list[int]:
+    check_tokens(len(encoding))
+    ids: list[int] = encoding.ids
+    return ids
 
 
 def check_tokens(count: int) -> None:
