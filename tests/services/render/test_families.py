@@ -60,9 +60,12 @@ def test_ids_and_masks_are_those_of_the_library_on_transformers(service_of, libr
     assert found["token_ids"] == expected.token_ids
     assert found["message_spans"] == [span and list(span) for span in expected.message_token_spans()]
     whole = service.ask("/render", messages=messages, include=["loss_mask", "content_mask"], **options)
-    assert positions(whole["content_mask"]) == [index for index, flag in enumerate(expected.is_content) if flag]
     assert whole["loss_mask"] == found["loss_mask"]
-    assert all(expected.sampled_mask[index] for index in positions(found["loss_mask"]))
+    prefilled = {index for index, flag in enumerate(expected.sampled_mask) if flag} - set(positions(whole["loss_mask"]))
+    opening = service.render([user()])[len(service.render([user()], add_generation_prompt=False)) :]
+    assert {expected.token_ids[index] for index in prefilled} <= set(opening)
+    for name, mask in (("loss_mask", expected.sampled_mask), ("content_mask", expected.is_content)):
+        assert positions(whole[name]) == [index for index, flag in enumerate(mask) if flag and index not in prefilled]
 
 
 @pytest.mark.parametrize("family", LIBRARY)

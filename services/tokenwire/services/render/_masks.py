@@ -34,26 +34,24 @@ def job_for(family: Family, include: Collection[Include], messages: list[Message
 def included(
     family: Family, include: Collection[Include], rendered: RenderedTokens, ids: list[int], messages: list[Message]
 ) -> dict[str, Any]:
-    def column(name: Include, values: Sequence[int]) -> NDArray[np.int64]:
+    def column(values: Sequence[int]) -> NDArray[np.int64]:
         if len(values) != len(rendered.token_ids):
-            raise InputError(f"include cannot hold {name}: this renderer does not give one.", param="include")
+            raise InputError("include asks for a mask or spans that this renderer does not give.", param="include")
         # Stand-ins that have been expanded lie in a bridge's previous ids, which all have the first value.
         return np.pad(np.array(values, dtype=np.int64), (len(ids) - len(values), 0), mode="edge")
 
     found: dict[str, Any] = {}
+    turns = [] if _MASKS.isdisjoint(include) else _message_spans(column(rendered.message_indices), len(messages))
     if "message_spans" in include:
-        found["message_spans"] = _message_spans(column("message_spans", rendered.message_indices), len(messages))
-    if "loss_mask" in include:
-        sampled = column("loss_mask", rendered.sampled_mask)
-        turns = _message_spans(column("loss_mask", rendered.message_indices), len(messages))
-        # The library counts as sampled what a generation prompt had prefilled, such as an empty think block.
-        prompt = family.generation_prompt
-        for turn in filter(None, turns):
-            if ids[turn[0] : turn[0] + len(prompt)] == prompt:
-                sampled[turn[0] : turn[0] + len(prompt)] = 0
-        found["loss_mask"] = _spans(sampled)
-    if "content_mask" in include:
-        found["content_mask"] = _spans(column("content_mask", rendered.is_content))
+        found["message_spans"] = turns
+    for name, values in (("loss_mask", rendered.sampled_mask), ("content_mask", rendered.is_content)):
+        if name in include:
+            # The library gives the model what a generation prompt had prefilled, such as an empty think block.
+            mask, prompt = column(values), family.generation_prompt
+            for start, _ in filter(None, turns):
+                if ids[start : start + len(prompt)] == prompt:
+                    mask[start : start + len(prompt)] = 0
+            found[name] = _spans(mask)
     if "text" in include:
         found["text"] = family.tokenizer.vocabulary.decode(ids)
     return found
