@@ -6,10 +6,14 @@ import torch
 from hypothesis import settings
 
 from tests.support import SMOLLM2, save_model, serving, tiny_module, tiny_tokenizer, unavailable
+from tokenwire.clients import InferenceClient, PolicyPool
 from tokenwire.core import InputError
 from tokenwire.models._files import fetch
+from tokenwire.recipe import load_recipe
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded, render
+from tokenwire.trainer._folder import RunFolder
+from tokenwire.trainer._loop import train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -70,3 +74,20 @@ def policy_url(tiny):
     """A new one for each test, because tests push to it."""
     with serving(embedded.create_app(str(tiny))) as url:
         yield url
+
+
+@pytest.fixture
+def run(tmp_path, render_url, policy_url):
+    """A short run of the loop in this process. Gives its folder."""
+
+    async def run(model, *overrides, out="run", urls=(policy_url,), api_key=None):
+        recipe = load_recipe("quickstart", [f"model={model}", "steps=3", "batch.prompts=4", *overrides])
+        folder = RunFolder(tmp_path / out, recipe)
+        async with (
+            PolicyPool(urls, run=folder.run_id, api_key=api_key) as pool,
+            InferenceClient(render_url, pool) as client,
+        ):
+            await train(recipe, model, folder, client, pool)
+        return folder.path
+
+    return run

@@ -3,10 +3,14 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import pytest
 import tokenizers
 import torch
@@ -16,6 +20,7 @@ import uvicorn
 from tokenwire.rollouts._trace import Sample
 from tokenwire.rollouts.environments._reverse import Reverse
 
+TOKENWIRE = [sys.executable, "-m", "tokenwire.cli"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VECTORS = Path(__file__).parent / "vectors"
 CHATML = (
@@ -99,9 +104,9 @@ def make_sample(prompt, completion, logprobs=None, *, temperature=1.0, **on_comp
 
 
 @contextmanager
-def serving(app, *, wait=True):
+def serving(app, *, wait=True, host="127.0.0.1", port=0):
     """The app on a real socket, in a thread. Gives its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server((host, port)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -109,7 +114,44 @@ def serving(app, *, wait=True):
         try:
             if wait:  # no model may be built in this process while transformers loads one
                 app.state.loader.future.result(120)
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield f"http://{host}:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
             thread.join(10)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def vllm_command():
+    return os.environ.get("TOKENWIRE_VLLM") or unavailable("TOKENWIRE_VLLM names no vllm command")
+
+
+@contextmanager
+def started(command, port, *, probe="/ready", wait=True, **environment):
+    """A server in a process of its own. Gives the process and its URL."""
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(list(map(str, command)), env=os.environ | environment) as process:
+        try:
+            while wait and not answers(url + probe):
+                assert process.poll() is None, f"{command} has ended"
+                time.sleep(0.1)
+            yield process, url
+        finally:
+            process.terminate()
+
+
+def answers(url):
+    try:
+        return httpx.get(url).is_success
+    except httpx.TransportError:
+        return False
+
+
+def model_server(role, model, *options, port=None, flags=(), **settings):
+    port = port or free_port()
+    return started(
+        [*TOKENWIRE, "serve", role, f"--model={model}", f"--port={port}", *options, "--", *flags], port, **settings
+    )

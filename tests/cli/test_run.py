@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from statistics import fmean
 
@@ -13,9 +12,7 @@ import psutil
 import pytest
 import transformers
 
-from tests.support import read_rows
-
-TOKENWIRE = [sys.executable, "-m", "tokenwire.cli"]
+from tests.support import TOKENWIRE, read_rows
 
 
 def tokenwire(*arguments, **options):
@@ -152,12 +149,15 @@ def test_check_prints_the_resolved_recipe():
         ("train quickstart", "has no URL for render or policy"),
         ("serve render --model m --renderer auto", "renderer.name cannot be 'auto'"),
         ("serve render --model ./absent --port 0", "neither a folder nor a hub name"),
-        ("serve teacher --model m --engine vllm", "cannot start vLLM"),
+        ("serve teacher --model m --engine vllm", "TOKENWIRE_VLLM names absent, which is not a command"),
+        ("run quickstart --set policy.engine=vllm", "TOKENWIRE_VLLM names absent"),
+        ("serve teacher --model m -- --seed=1", "--seed=1 is for vLLM, but the engine is embedded"),
         ("serve policy --model m --host 0.0.0.0", "Set TOKENWIRE_API_KEY"),
     ],
 )
 def test_bad_input_exits_2_before_torch_is_imported(tmp_path, arguments, message):
-    result = tokenwire(*arguments.split(), cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    settings = {"PYTHONPROFILEIMPORTTIME": "1", "TOKENWIRE_VLLM": "absent", "CUDA_VISIBLE_DEVICES": ""}
+    result = tokenwire(*arguments.split(), cwd=tmp_path, env=os.environ | settings)
     assert result.returncode == 2
     assert message in result.stderr
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

@@ -2,7 +2,10 @@
 
 import asyncio
 import copy
+import cProfile
 import json
+import pstats
+import resource
 
 import httpx
 import pytest
@@ -10,7 +13,7 @@ import pytest
 from tests.support import VECTORS, read_rows
 from tokenwire.clients import RenderClient, WeightsClient, _peer
 from tokenwire.clients._model import ModelClient
-from tokenwire.core import SamplingParams, ServiceError, ServiceTimeoutError, TensorSpec, Weights
+from tokenwire.core import MismatchError, SamplingParams, ServiceError, ServiceTimeoutError, TensorSpec, Weights
 
 URL = "http://127.0.0.1:1"
 VLLM = {case["name"]: case["response"] for case in read_rows(VECTORS / "vllm.jsonl")}
@@ -99,6 +102,32 @@ async def test_scores_are_read_by_id_and_a_missing_one_never_becomes_zero():
 
 async def test_push_that_is_acknowledged_but_not_applied_is_an_error():
     weights = Weights({"w": TensorSpec(dtype="F32", shape=[1])}, lambda _: memoryview(bytes(4)))
-    transport, _ = scripted({"version": "v1", "digest": weights.digest()}, {"version": "v1", "digest": "the old one"})
-    with pytest.raises(ServiceError, match="push was not applied"):
+    old = {"version": "v1", "digest": "the old one", "instance": "a", "base": None, "tensors": {}}
+    transport, _ = scripted(old, {"version": "v1", "digest": weights.digest()}, old)
+    with pytest.raises(MismatchError, match=f"{URL} has ignored a push"):
         await WeightsClient(URL, transport=transport).push(weights, version="v1")
+
+
+async def test_work_for_each_call_does_not_grow_with_the_calls_in_flight():
+    """Counted in Python calls, which unlike seconds are the same on any machine."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+    async def calls_for_each(in_flight):
+        all_there = asyncio.Barrier(in_flight)
+
+        async def answer(reader, writer):
+            await reader.readuntil(b"}")
+            await all_there.wait()
+            writer.write(b'HTTP/1.1 200 OK\r\nContent-Length: 17\r\n\r\n{"token_ids":[1]}')
+            await reader.read()
+            writer.close()
+
+        async with await asyncio.start_server(answer, "127.0.0.1", backlog=4096) as server:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            async with RenderClient(url, concurrency=in_flight, timeout=120) as client:
+                with cProfile.Profile() as profile:
+                    await asyncio.gather(*(client.tokenize("a") for _ in range(in_flight)))
+        return pstats.Stats(profile).total_calls / in_flight
+
+    await calls_for_each(8)  # the imports
+    assert await calls_for_each(2048) < 2 * await calls_for_each(128)

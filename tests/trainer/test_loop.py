@@ -3,28 +3,16 @@
 import json
 import shutil
 
+import httpx
 import pytest
 
-from tests.support import read_rows, serving, tiny_module
-from tokenwire.clients import InferenceClient, WeightsClient
-from tokenwire.core import InputError, MismatchError, NoSignalError, ServiceError
+from tests.support import read_rows, save_model, serving, tiny_module
+from tokenwire.core import InputError, MismatchError, NoSignalError
 from tokenwire.models._causal import CausalModel
-from tokenwire.recipe import load_recipe
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded
-from tokenwire.trainer._folder import RunFolder
-from tokenwire.trainer._loop import train
-
-
-@pytest.fixture
-def run(tmp_path, render_url, policy_url):
-    async def run(model, *overrides, out="run", policy_url=policy_url):
-        recipe = load_recipe("quickstart", [f"model={model}", "steps=3", "batch.prompts=4", *overrides])
-        async with InferenceClient(render_url, policy_url) as client, WeightsClient(policy_url) as policy:
-            await train(recipe, model, RunFolder(tmp_path / out, recipe), client, policy)
-        return tmp_path / out
-
-    return run
+from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded._engine import Engine
 
 
 async def test_seed_decides_the_run(run, undecided):
@@ -64,30 +52,82 @@ async def test_solved_task_takes_flat_steps_and_exports(run, tiny, monkeypatch):
     assert CausalModel.load(out / "model").weights().digest() == CausalModel(tiny_module()).weights().digest()
 
 
-async def test_weights_of_another_trainer_stop_the_run(run, undecided, monkeypatch):
-    push = WeightsClient.push
-
-    async def push_and_be_overtaken(self, weights, *, version):
-        await push(self, weights, version="other:1" if version.endswith(":1") else version)
-
-    monkeypatch.setattr(WeightsClient, "push", push_and_be_overtaken)
-    with pytest.raises(MismatchError, match="sampled from weights other:1"):
+async def test_server_that_drops_a_push_stops_the_run(run, undecided, monkeypatch):
+    monkeypatch.setattr(CausalModel, "assign", lambda self, weights: None)
+    with pytest.raises(MismatchError, match="has ignored a push"):
         await run(undecided)
 
 
-async def test_server_that_drops_a_push_stops_the_run(run, undecided, monkeypatch):
-    monkeypatch.setattr(CausalModel, "assign", lambda self, weights: None)
-    with pytest.raises(ServiceError, match="push was not applied"):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+async def test_stale_tied_head_stops_the_run_before_it_trains(run, undecided, monkeypatch, tmp_path, dtype):
+    def load_with_a_packed_head(self, *arguments):
+        load(self, *arguments)
+        packed = self._model.module.lm_head.weight.detach().clone()
+        self._model.module.lm_head.forward = lambda hidden: hidden @ packed.T
+
+    load = Engine.__init__
+    monkeypatch.setattr(Engine, "__init__", load_with_a_packed_head)
+    with serving(embedded.create_app(str(undecided), dtype=dtype)) as url:
+        with pytest.raises(MismatchError, match="stale output head"):
+            await run(undecided, urls=[url])
+    assert not (tmp_path / "run/eval.jsonl").exists()
+
+
+@pytest.mark.parametrize("from_step", [0, 2])
+async def test_untempered_logprobs_stop_the_run_whenever_they_begin(run, undecided, monkeypatch, tmp_path, from_step):
+    def ignoring_the_temperature(self, logits, temperature, *cuts):
+        metrics = tmp_path / "run/metrics.jsonl"
+        faulty = len(read_rows(metrics) if metrics.exists() else []) >= from_step
+        build(self, logits, temperature and (1.0 if faulty else temperature), *cuts)
+
+    build = Distribution.__init__
+    monkeypatch.setattr(Distribution, "__init__", ignoring_the_temperature)
+    with pytest.raises(MismatchError, match=("(?s)Step 3.*" if from_step else "^The.*") + "ignore the temperature"):
         await run(undecided)
 
 
 async def test_server_with_the_same_weights_but_another_config_stops_the_run(run, undecided, tmp_path):
     path = shutil.copytree(undecided, tmp_path / "other") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_act": "gelu"}))
-    with serving(embedded.create_app(str(path.parent))) as url, pytest.raises(MismatchError, match="Step 1"):
-        await run(undecided, policy_url=url)
+    with (
+        serving(embedded.create_app(str(path.parent))) as url,
+        pytest.raises(MismatchError, match="another model config"),
+    ):
+        await run(undecided, urls=[url])
+
+
+async def test_bfloat16_policy_trains_within_its_own_tolerance_on_deltas(run, undecided):
+    with serving(embedded.create_app(str(undecided), dtype="bfloat16")) as url:
+        rows = read_rows(await run(undecided, "optim.lr=1e-6", urls=[url]) / "metrics.jsonl")
+        assert max(row["mismatch_kl"] for row in rows) > 1e-5
+        assert all(row["push_bytes"] < tiny_module().num_parameters() for row in rows)  # half of the whole
+        with pytest.raises(MismatchError, match=r"(?s)limit 1e-07.*still reads back right"):
+            await run(undecided, "policy.max_mismatch=1e-7", urls=[url], out="strict")
 
 
 async def test_render_service_with_another_tokenizer_is_refused(run, smollm2):
     with pytest.raises(InputError, match="The render service has the tokenizer of"):
         await run(smollm2)
+
+
+async def test_render_service_with_another_template_is_refused(run, undecided, tmp_path):
+    template = shutil.copytree(undecided, tmp_path / "other") / "chat_template.jinja"
+    template.write_text("<|im_start|>system\nObey.<|im_end|>\n" + template.read_text())
+    with pytest.raises(InputError, match="The render service has the chat template of"):
+        await run(template.parent)
+
+
+async def test_policy_with_another_model_is_refused(run, tmp_path):
+    with pytest.raises(InputError, match=r"which the weights of .*deeper do not fit: model\.layers\.2"):
+        await run(save_model(tiny_module(num_hidden_layers=3), tmp_path / "deeper"))
+
+
+async def test_replicas_of_two_dtypes_are_refused(run, tiny, policy_url):
+    with serving(embedded.create_app(str(tiny), dtype="bfloat16")) as url, pytest.raises(InputError, match="one dtype"):
+        await run(tiny, urls=[policy_url, url])
+
+
+async def test_lengths_past_the_context_are_refused_before_a_push(run, undecided, policy_url):
+    with pytest.raises(InputError, match="max_tokens = 250 that does not fit the policy's context of 256"):
+        await run(undecided, "sampling.max_tokens=250")
+    assert httpx.get(f"{policy_url}/weights").json()["version"] == "default"

@@ -1,7 +1,8 @@
 """Async clients of the services."""
 
 from tokenwire.clients._inference import Completion, InferenceClient
+from tokenwire.clients._pool import PolicyPool
 from tokenwire.clients._render import RenderClient
-from tokenwire.clients._weights import WeightsClient
+from tokenwire.clients._weights import Push, WeightsClient
 
-__all__ = ["Completion", "InferenceClient", "RenderClient", "WeightsClient"]
+__all__ = ["Completion", "InferenceClient", "PolicyPool", "Push", "RenderClient", "WeightsClient"]

@@ -1,5 +1,6 @@
 """What the clients of a single service share."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import httpx
@@ -8,10 +9,12 @@ from tokenwire.clients._peer import Peer
 
 
 class ServiceClient:
-    """`timeout` is the deadline of one call, in seconds. `api_key` defaults to TOKENWIRE_API_KEY."""
+    """`timeout` is the deadline of one call, in seconds, and starts once it is among the `concurrency` in flight.
+
+    `api_key` defaults to TOKENWIRE_API_KEY. `headers` go with every request.
+    """
 
     _role: ClassVar[str]
-    _connections: ClassVar[int] = 8
 
     def __init__(
         self,
@@ -19,10 +22,18 @@ class ServiceClient:
         *,
         api_key: str | None = None,
         timeout: float = 600.0,
+        concurrency: int = 8,
         transport: httpx.AsyncBaseTransport | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         self._peer = Peer(
-            self._role, url, connections=self._connections, api_key=api_key, timeout=timeout, transport=transport
+            self._role,
+            url,
+            connections=concurrency,
+            api_key=api_key,
+            timeout=timeout,
+            transport=transport,
+            headers=headers,
         )
 
     async def __aenter__(self) -> Self:

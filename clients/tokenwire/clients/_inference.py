@@ -6,8 +6,11 @@ from typing import Self
 
 import httpx
 
+from tokenwire.clients._base import ServiceClient
 from tokenwire.clients._model import ModelClient, Sampled
+from tokenwire.clients._pool import PolicyPool
 from tokenwire.clients._render import RenderClient
+from tokenwire.clients._vocabulary import check_vocabulary
 from tokenwire.core import (
     Bridged,
     Include,
@@ -33,31 +36,39 @@ class InferenceClient:
     """Use it with `async with`, which waits up to `ready_timeout` seconds for both services.
 
     `renderer` defaults to the render service's own. Either way it goes with every request, so a service that
-    restarts with another default cannot change the ids. `timeout` is the deadline of one call.
+    restarts with another default cannot change the ids. `timeout` is the deadline of one call, and
+    `concurrency` bounds the requests in flight to the model server. That may be a `PolicyPool` that is open.
     """
 
     def __init__(
         self,
         render_url: str,
-        model_url: str,
+        model_url: str | PolicyPool,
         *,
         renderer: RendererConfig | None = None,
         api_key: str | None = None,
         timeout: float = 600.0,
         ready_timeout: float = 600.0,
+        concurrency: int = 256,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
         self._wanted = None if renderer is None else parse_renderer(renderer)
         self._ready_timeout = ready_timeout
         self._info: RenderInfo | None = None
         self._render = RenderClient(render_url, api_key=api_key, timeout=timeout, transport=transport)
-        self._model = ModelClient(model_url, api_key=api_key, timeout=timeout, transport=transport)
+        self._model = (
+            ModelClient(model_url, api_key=api_key, timeout=timeout, concurrency=concurrency, transport=transport)
+            if isinstance(model_url, str)
+            else model_url
+        )
+        self._own = [client for client in (self._render, self._model) if isinstance(client, ServiceClient)]
 
     async def __aenter__(self) -> Self:
         try:
-            await gather(client.wait_ready(self._ready_timeout) for client in (self._render, self._model))
+            await gather(client.wait_ready(self._ready_timeout) for client in self._own)
             self._info = await self._render.config(renderer=self._wanted)
-            await self._model.card()
+            if isinstance(self._model, ModelClient):
+                await self._model.card()
         except BaseException:
             await self.aclose()
             raise
@@ -67,8 +78,8 @@ class InferenceClient:
         await self.aclose()
 
     async def aclose(self) -> None:
-        await self._render.aclose()
-        await self._model.aclose()
+        for client in self._own:
+            await client.aclose()
 
     @property
     def render_info(self) -> RenderInfo:
@@ -80,6 +91,14 @@ class InferenceClient:
     def renderer(self) -> RendererConfig:
         """The typed config that the render service uses for this client."""
         return self.render_info.renderer
+
+    async def check_vocabulary(self) -> None:
+        """Raises `InputError` unless every id means the same to the model server as to the render service.
+
+        Do it before you score a student's ids with a teacher.
+        """
+        servers = [self._model] if isinstance(self._model, ModelClient) else [each.model for each in self._model.alive]
+        await gather(check_vocabulary(self._render, self.render_info, server) for server in servers)
 
     async def render(
         self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, add_generation_prompt: bool = True

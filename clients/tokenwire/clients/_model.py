@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenwire.clients._base import ServiceClient
-from tokenwire.core import InputError, SamplingParams, VersionSpan
-from tokenwire.core._generate_api import Choice, GenerateRequest, GenerateResponse, ModelCard, ModelList
+from tokenwire.clients._completions import CompletionResponse, completion_request
+from tokenwire.core import InputError, SamplingParams, ServiceError, VersionSpan
+from tokenwire.core._generate_api import Choice, Detokenized, GenerateRequest, GenerateResponse, ModelCard, ModelList
 from tokenwire.core._validation import validate
 
 
@@ -24,8 +25,15 @@ class ModelClient(ServiceClient):
     """Trusts nothing: vLLM ignores unknown fields, cuts output at the context and answers 200 to an abort."""
 
     _role = "model server"
-    _connections = 64  # the server can batch only what is in flight
     _card: ModelCard | None = None
+    _has_token_api = True
+
+    @property
+    def name(self) -> str:
+        return self._peer.name
+
+    async def detokenize(self, ids: list[int]) -> str:
+        return (await self._peer.call("POST", "/detokenize", Detokenized, {"tokens": ids})).prompt
 
     async def card(self) -> ModelCard:
         if self._card is None:
@@ -65,7 +73,15 @@ class ModelClient(ServiceClient):
                 param="max_tokens",
             )
         # Defaults are sent too, or the server fills them in from the model's generation_config.json.
-        return await self._peer.call("POST", "/inference/v1/generate", GenerateResponse, request.model_dump())
+        if self._has_token_api:
+            try:
+                return await self._peer.call("POST", "/inference/v1/generate", GenerateResponse, request.model_dump())
+            except ServiceError as error:
+                if error.status != 404 or "Not Found" not in str(error):  # a missing model is a 404 too
+                    raise
+        reply = await self._peer.call("POST", "/v1/completions", CompletionResponse, completion_request(request))
+        self._has_token_api = False
+        return reply.as_generated()
 
     def _checked(self, prompt_ids: Sequence[int], choice: Choice) -> Sampled:
         if choice.finish_reason not in ("stop", "length"):

@@ -1,12 +1,15 @@
 """One HTTP service as its callers see it: every wait has a deadline, and every error names the peer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from tokenwire.clients._connections import Connections
 from tokenwire.core import InputError, ServiceError, ServiceTimeoutError
 from tokenwire.core._access import check_url, is_loopback, resolve_key
 from tokenwire.core._validation import explain
@@ -30,23 +33,28 @@ class Peer:
         api_key: str | None,
         timeout: float,
         transport: httpx.AsyncBaseTransport | None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         self.name = f"{role} at {check_url(url)}"
         self._timeout = timeout
-        # Callers queue here and not in httpx's pool, whose cost per call grows with its queue and its size.
-        self._slots = asyncio.Semaphore(connections)
         key = resolve_key(api_key)
-        self._http = httpx.AsyncClient(
-            base_url=url,
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=connections, max_keepalive_connections=connections),
-            transport=transport,
-            trust_env=not is_loopback(httpx.URL(url).host),  # a proxy cannot reach this machine's loopback
-        )
+        headers = ({"Authorization": f"Bearer {key}"} if key else {}) | dict(headers or {})
+
+        def connect(limits: httpx.Limits) -> httpx.AsyncClient:
+            return httpx.AsyncClient(
+                base_url=url,
+                headers=headers,
+                timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+                limits=limits,
+                transport=transport,
+                verify=_tls(),
+                trust_env=not is_loopback(httpx.URL(url).host),  # a proxy cannot reach this machine's loopback
+            )
+
+        self._connections = Connections(connections, connect)
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._connections.aclose()
 
     async def call(
         self,
@@ -55,19 +63,22 @@ class Peer:
         reply: type[_Reply],
         json: dict[str, Any] | None = None,
         stream: Callable[[], AsyncIterator[bytes]] | None = None,
+        size: int = 0,
     ) -> _Reply:
-        """One request, with its retries inside the deadline. `stream` makes the body anew for each try."""
+        """One request, with its retries inside the deadline. `stream` makes a body of `size` anew for each try."""
 
-        def request() -> httpx.Request:
+        def request(http: httpx.AsyncClient) -> httpx.Request:
+            if stream:
+                return http.build_request(method, path, content=stream(), headers={"Content-Length": str(size)})
             try:
-                return self._http.build_request(method, path, json=json, content=stream() if stream else None)
+                return http.build_request(method, path, json=json)
             except (TypeError, ValueError) as error:
                 raise InputError(f"The request for {path} cannot be written as JSON: {error}") from None
 
         action = f"{method} {path}"
         try:
-            async with self._slots, asyncio.timeout(self._timeout):
-                response = await self._send(request)
+            async with self._connections.take() as http, asyncio.timeout(self._timeout):
+                response = await _send(http, request)
         except TimeoutError:
             raise ServiceTimeoutError(f"The {self.name} did not answer {action} in {self._timeout:g} s.") from None
         except httpx.RequestError as error:
@@ -84,10 +95,10 @@ class Peer:
         """Return once the service has loaded. vLLM has no /ready, and answers only when it has loaded."""
         state = "no answer"
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout), self._connections.take() as http:
                 while True:
                     try:
-                        response = await self._http.get("/ready")
+                        response = await http.get("/ready")
                         if response.status_code < 500:
                             return
                         state = f"{response.status_code}: {_reason(response)}"
@@ -102,16 +113,23 @@ class Peer:
     def nonsense(self, problem: str) -> ServiceError:
         return ServiceError(f"The reply of the {self.name} {problem}")
 
-    async def _send(self, request: Callable[[], httpx.Request]) -> httpx.Response:
-        for delay in _RETRY_DELAYS:
-            try:
-                response = await self._http.send(request())
-                if response.status_code not in _RETRY_STATUSES:
-                    return response
-            except httpx.TransportError:
-                pass  # if it lasts, the final try raises it
-            await asyncio.sleep(delay)
-        return await self._http.send(request())
+
+async def _send(http: httpx.AsyncClient, request: Callable[[httpx.AsyncClient], httpx.Request]) -> httpx.Response:
+    for delay in _RETRY_DELAYS:
+        try:
+            response = await http.send(request(http))
+            if response.status_code not in _RETRY_STATUSES:
+                return response
+        except httpx.TransportError:
+            pass  # if it lasts, the final try raises it
+        await asyncio.sleep(delay)
+    return await http.send(request(http))
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    """Shared, because making one reads every certificate."""
+    return httpx.create_ssl_context()
 
 
 def _reason(response: httpx.Response) -> str:

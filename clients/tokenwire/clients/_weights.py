@@ -1,46 +1,96 @@
 """Pushes weights to a policy server."""
 
+import asyncio
 import re
+import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypeVar
 
 from tokenwire.clients._base import ServiceClient
-from tokenwire.core import InputError, ServiceError, Weights, WeightsInfo
-from tokenwire.core._weights_api import VERSION_PATTERN, Digest, WeightsVersion, encode_header
+from tokenwire.clients._snapshot import Snapshot
+from tokenwire.core import InputError, MismatchError, ServiceError, Weights, WeightsInfo
+from tokenwire.core._weights_api import VERSION_PATTERN, Committed, ServerState, WeightsVersion
 
-_CHUNK_BYTES = 1 << 20
+_State = TypeVar("_State", bound=ServerState)
+
+
+@dataclass(frozen=True)
+class Push:
+    """What one push to one server cost. `pause_seconds` is how long its sampling stood still."""
+
+    bytes: int
+    seconds: float
+    pause_seconds: float
+    delta: bool
+
+
+class Transport(Protocol):
+    """How the bytes reach a server. Versions, the commit and the read-back are the same for any, such as NCCL."""
+
+    async def stage(self, snapshot: Snapshot, version: str, *, delta: bool) -> int:
+        """Return the bytes sent, once the server holds `snapshot` as `version`. It does not serve it yet."""
 
 
 class WeightsClient(ServiceClient):
-    """Has connections of its own, so a push never queues behind sampling."""
+    """Has connections of its own, so a push never queues behind sampling. It is also the HTTP `Transport`."""
 
     _role = "policy server"
 
     async def info(self) -> WeightsInfo:
-        return await self._peer.call("GET", "/weights", WeightsInfo)
+        return await self._call("GET", "/weights", WeightsInfo)
 
-    async def push(self, weights: Weights, *, version: str) -> None:
-        """Return once the server samples from exactly these weights. A push that fails can be repeated."""
+    async def push(self, weights: Weights, *, version: str) -> Push:
+        """Return once the server samples from exactly these weights. A push that fails can be repeated.
+
+        The client keeps a copy in host memory, so that its next push can be a delta.
+        """
+        await asyncio.to_thread(self._snapshot.update, weights)
+        return await self._send(self._snapshot, version, (await self.info()).base, self)
+
+    async def stage(self, snapshot: Snapshot, version: str, *, delta: bool) -> int:
+        async def body() -> AsyncIterator[bytes]:
+            for chunk in snapshot.file(delta=delta)[0]:
+                yield chunk
+
+        size = snapshot.file(delta=delta)[1]
+        await self._peer.call("PUT", f"/weights/{version}", WeightsVersion, stream=body, size=size)
+        return size
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot()
+
+    async def _claim(self, run: str, method: str = "PUT") -> ServerState:
+        return await self._call(method, f"/weights/claims/{run}", ServerState)
+
+    async def _send(self, snapshot: Snapshot, version: str, base: str | None, transport: Transport) -> Push:
+        """`base` is what the server last said that it holds."""
         if not re.fullmatch(VERSION_PATTERN, version):
             raise InputError(f"version {version!r} should be 1 to 128 letters, digits or `_.:-`.", param="version")
-        digest = Digest()
-
-        async def body() -> AsyncIterator[bytes]:
-            nonlocal digest
-            digest = Digest()
-            yield encode_header(weights.specs)
-            for name, spec in weights.specs.items():
-                data = weights.read(name)
-                digest.add(name, spec, data)
-                for start in range(0, len(data), _CHUNK_BYTES):
-                    yield bytes(data[start : start + _CHUNK_BYTES])
-
+        started = time.perf_counter()
+        delta = (
+            base is not None and base == snapshot.base and snapshot.file(delta=True)[1] < snapshot.file(delta=False)[1]
+        )
         try:
-            await self._peer.call("PUT", f"/weights/{version}", WeightsVersion, stream=body)
+            size = await transport.stage(snapshot, version, delta=delta)
         except ServiceError as error:
-            if error.status == 404:
+            if error.status != 409:  # the base is gone, or a tensor was damaged on the way
+                raise
+            delta, size = False, await transport.stage(snapshot, version, delta=False)
+        served = await self._peer.call("POST", f"/weights/{version}/commit", Committed, {"digest": snapshot.digest})
+        if (served.version, served.digest) != (version, snapshot.digest):
+            raise MismatchError(
+                f"The {self._peer.name} has ignored a push: it was sent version {version} with the digest "
+                f"{snapshot.digest}, and serves {served.version} with {served.digest}."
+            )
+        return Push(size, time.perf_counter() - started, served.pause_seconds, delta)
+
+    async def _call(self, method: str, path: str, reply: type[_State]) -> _State:
+        try:
+            return await self._peer.call(method, path, reply)
+        except ServiceError as error:
+            if error.status in (404, 405):
                 error.add_note("It takes no weights: is it a teacher or a stock vLLM? Use `tokenwire serve policy`.")
             raise
-        sent = WeightsVersion(version=version, digest=digest.hex())
-        served = await self._peer.call("POST", f"/weights/{version}/commit", WeightsVersion, {"digest": sent.digest})
-        if served != sent:
-            raise self._peer.nonsense(f"shows that the push was not applied: sent {sent}, but it serves {served}.")

@@ -4,10 +4,11 @@ from importlib.util import find_spec
 
 from tokenwire.core._errors import MissingExtraError
 
-_SERVER = ("fastapi", "uvicorn", "prometheus_client")
-_RENDER = (*_SERVER, "tokenizers", "fastokens", "huggingface_hub", "jinja2", "orjson")
+_SERVER = ("fastapi", "uvicorn", "prometheus_client", "huggingface_hub")
+_RENDER = (*_SERVER, "tokenizers", "fastokens", "jinja2", "orjson")
 _MODEL = ("torch", "transformers")
 _MODULES = {
+    "server": _SERVER,
     "render": _RENDER,
     "embedded": (*_SERVER, *_MODEL),
     "train": _MODEL,

@@ -1,4 +1,4 @@
-"""The part of vLLM's `/inference/v1/generate` and `/v1/models` that tokenwire speaks."""
+"""The part of vLLM's API that tokenwire speaks."""
 
 from typing import Literal, Self
 
@@ -103,3 +103,12 @@ class ModelCard(BaseModel):
 class ModelList(BaseModel):
     object: str = "list"
     data: list[ModelCard] = Field(min_length=1)
+
+
+class DetokenizeIds(StrictModel):
+    tokens: list[TokenId]
+    model: str | None = None
+
+
+class Detokenized(BaseModel):
+    prompt: str

@@ -128,3 +128,4 @@ class RenderInfo(BaseModel):
     tokenizer_fingerprint: str
     stop_token_ids: list[int]
     pad_id: int | None
+    vocab_size: int = Field(description="The ids below it have text.")

@@ -1,5 +1,6 @@
 """The typed renderer config: the `renderers` library's own classes, held whole, and ours beside them."""
 
+import hashlib
 import json
 from types import NoneType
 from typing import Annotated, Any, get_args
@@ -68,6 +69,12 @@ def dump_renderer(config: BaseRendererConfig) -> dict[str, Any]:
         # Some families refuse `thinking_retention` beside an option that is spelled out, even at its default.
         return {key: value for key, value in whole.items() if key == "name" or key in config.model_fields_set}
     return whole
+
+
+def fingerprint(tokenizer_fingerprint: str, chat_template: str | None, config: BaseRendererConfig) -> str:
+    """Of all that decides a conversation's ids."""
+    parts = [tokenizer_fingerprint, chat_template, dump_renderer(config)]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 _NAMES = [*RENDERER_FAMILIES, "custom"]

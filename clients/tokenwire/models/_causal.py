@@ -9,8 +9,10 @@ import torch
 import transformers
 
 from tokenwire.core import InputError, PrefixTree, TensorSpec, Weights
+from tokenwire.core._engines import SAFETENSORS_DTYPES
 
-_DTYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPE_NAMES = {getattr(torch, name): short for name, short in SAFETENSORS_DTYPES.items()}
+_DTYPES = {short: dtype for dtype, short in _DTYPE_NAMES.items()}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 _LOADING = threading.Lock()  # transformers patches its own classes while it loads, and two loads undo each other
 
@@ -52,15 +54,24 @@ class CausalModel:
         output = self._forward(tree, nodes, start, cache=cache, use_cache=True)
         return output.logits[0], output.cache
 
-    def weights(self) -> Weights:
-        """A live view of the parameters. A tied one appears once."""
+    def weights(self, dtype: str | None = None) -> Weights:
+        """A live view of the parameters, in safetensors' `dtype` if one is given. A tied one appears once."""
         parameters = dict(self.module.named_parameters())
-        specs = {name: TensorSpec(dtype=_DTYPE_NAMES[p.dtype], shape=list(p.shape)) for name, p in parameters.items()}
+        specs = {
+            name: TensorSpec(dtype=dtype or _DTYPE_NAMES[p.dtype], shape=list(p.shape))
+            for name, p in parameters.items()
+        }
 
         def read(name: str) -> memoryview:
-            return memoryview(parameters[name].detach().cpu().reshape(-1).view(torch.uint8).numpy())
+            tensor = parameters[name].detach().to(_DTYPES[specs[name].dtype]).cpu()
+            return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())
 
         return Weights(specs, read)
+
+    def narrow(self, dtype: str) -> None:
+        """Run in torch's `dtype`. Buffers stay as they are: rotary frequencies need their precision."""
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype))
 
     @torch.no_grad()
     def assign(self, weights: Weights) -> None:

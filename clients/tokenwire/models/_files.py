@@ -21,6 +21,7 @@ TOKENIZER_FILES = (
     "merges.txt",
 )
 _CONFIG_FILES = ("config.json", "generation_config.json")
+_NO_PARAMETERS = ("__metadata__", ".inv_freq")
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
@@ -58,3 +59,28 @@ def tokenizer_fingerprint(folder: Path) -> str:
     if not path.is_file():
         raise InputError(f"{folder} has no tokenizer.json. Save the model's fast tokenizer there.")
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def chat_template(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8")
+    template = read_json(folder, "tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
+
+
+def tensor_shapes(folder: Path) -> dict[str, list[int]]:
+    """Of the checkpoint's parameters, from the headers of its files."""
+    index = read_json(folder, "model.safetensors.index.json").get("weight_map", {})
+    shapes: dict[str, list[int]] = {}
+    for name in sorted(set(index.values())) or ["model.safetensors"]:
+        try:
+            with (folder / name).open("rb") as file:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 10**8)))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"The model in {folder} cannot be loaded: {name} is no safetensors file: {error}"
+            ) from None
+        shapes |= {key: entry["shape"] for key, entry in header.items() if not key.endswith(_NO_PARAMETERS)}
+    return shapes

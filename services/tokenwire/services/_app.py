@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cache
 from importlib.metadata import version
@@ -24,12 +24,21 @@ _OPEN_PATHS = ("/health", "/ready", "/metrics")
 
 
 def create_service(
-    name: str, loader: Loader[Any], metrics: CollectorRegistry, *, api_key: str | None, bad_input_status: int
+    name: str,
+    loader: Loader[Any],
+    metrics: CollectorRegistry,
+    *,
+    api_key: str | None,
+    bad_input_status: int,
+    more_metrics: Callable[[], Awaitable[bytes]] | None = None,
 ) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         loader.start()
-        yield
+        try:
+            yield
+        finally:
+            loader.stop()
 
     app = FastAPI(
         title=f"tokenwire {name}",
@@ -59,6 +68,8 @@ def create_service(
             raise RefusalError(503, "Still loading.")
         if failure := loader.future.exception():
             raise RefusalError(500, f"Loading failed: {failure}")
+        if not loader.ready:
+            raise RefusalError(503, "Stopping.")
         return {"status": "ready"}
 
     @app.get("/metrics", response_class=Response)
@@ -67,7 +78,9 @@ def create_service(
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # the sum over all workers
             registry = CollectorRegistry()
             MultiProcessCollector(registry)
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            generate_latest(registry) + (await more_metrics() if more_metrics else b""), media_type=CONTENT_TYPE_LATEST
+        )
 
     return app
 

@@ -1,23 +1,23 @@
-"""Runs a service until it is told to stop or fails to load."""
+"""Runs a service until it is told to stop or fails."""
 
 import gc
 import logging
 import socket
 import sys
-from concurrent.futures import Future
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from tokenwire.core import InputError
+from tokenwire.services._loader import Loader
 from tokenwire.services._workers import run_workers
 
 log = logging.getLogger(__name__)
 
 
 def serve(app: FastAPI, host: str, port: int, workers: int = 1) -> None:
-    """Port 0 takes a free one. Raises what loading raised."""
+    """Port 0 takes a free one. Raises what made the service fail."""
     listeners = [_listen(host, port)] * workers
     port = listeners[0].getsockname()[1]
     if workers > 1 and sys.platform == "linux":
@@ -53,17 +53,16 @@ def _run(app: FastAPI, listener: socket.socket) -> None:
         timeout_graceful_shutdown=3,
     )
     server = uvicorn.Server(config)
-    loading: Future[Any] = app.state.loader.future
+    loader: Loader[Any] = app.state.loader
 
     def loaded(_: object) -> None:
-        if loading.exception():
-            server.should_exit = True
-        else:
+        if loader.ready:
             gc.freeze()  # or every full collection walks all that has loaded, for tens of milliseconds
             gc.enable()
             log.info("%s is ready", app.title)
 
-    loading.add_done_callback(loaded)
+    loader.future.add_done_callback(loaded)
+    loader.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))
     server.run([listener])
-    if loading.done():
-        loading.result()
+    if loader.failure.done() and not loader.failure.cancelled():
+        raise loader.failure.result()

@@ -1,105 +1,101 @@
 """The policy's `/weights` routes, for any engine. A push is staged whole and checked before the engine sees it."""
 
 import asyncio
-from collections.abc import Mapping
-from dataclasses import dataclass
+import secrets
+import time
 from typing import Annotated, Protocol
 
-import numpy as np
 from fastapi import FastAPI, Path, Request
-from starlette.requests import ClientDisconnect
 
-from tokenwire.core import InputError, TensorSpec, Weights, WeightsInfo
-from tokenwire.core._weights_api import VERSION_PATTERN, CommitRequest, WeightsVersion, decode_header
+from tokenwire.core import WeightsInfo
+from tokenwire.core._weights_api import (
+    CLAIM_SECONDS,
+    VERSION_PATTERN,
+    CommitRequest,
+    Committed,
+    ServerState,
+    WeightsVersion,
+    run_of,
+)
 from tokenwire.services._errors import RefusalError
 from tokenwire.services._loader import Loader
+from tokenwire.services._staging import Staging
 
-_Version = Annotated[str, Path(pattern=VERSION_PATTERN)]
-_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_STALL_SECONDS = 120
+_Name = Annotated[str, Path(pattern=VERSION_PATTERN)]
 
 
 class WeightsHolder(Protocol):
-    served: WeightsInfo
+    served: WeightsVersion
+    staging: Staging
 
-    async def load(self, weights: Weights, version: str) -> None:
-        """Switch between two forward passes, and set `served` from what the model then holds."""
+    async def load(self, version: str) -> float:
+        """Take on what is staged, drop the caches and set `served`. Returns the seconds that sampling stood still."""
 
 
-@dataclass(frozen=True)
-class _Staged:
-    version: str
-    digest: str
-    weights: Weights
+class _Claim:
+    """The run that is training on this server. It lapses by itself, so a killed trainer locks nothing for long."""
+
+    def __init__(self) -> None:
+        self._run, self._until = "", 0.0
+
+    def check(self, run: str) -> None:
+        if run != self._run and time.monotonic() < self._until:
+            raise RefusalError(423, f"Run {self._run} is training on this server. Stop it, or use another server.")
+
+    def hold(self, run: str, seconds: float) -> None:
+        self.check(run)
+        self._run, self._until = run, time.monotonic() + seconds
 
 
 def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder]) -> None:
-    staged: _Staged | None = None
-    one_at_a_time = asyncio.Lock()
+    staged: str | None = None
+    claim, one_at_a_time, instance = _Claim(), asyncio.Lock(), secrets.token_hex(8)
+
+    def state(engine: WeightsHolder) -> ServerState:
+        return ServerState(**vars(engine.served), instance=instance, base=engine.staging.digest)
 
     @app.get("/weights")
     async def weights_info() -> WeightsInfo:
         """The version being served, and the tensors that a push must have."""
-        return (await loader.get()).served
+        engine = await loader.get()
+        return WeightsInfo(**vars(state(engine)), tensors=dict(engine.staging.specs))
 
     @app.put("/weights/{version}")
-    async def stage_weights(version: _Version, request: Request) -> WeightsVersion:
+    async def stage_weights(version: _Name, request: Request) -> WeightsVersion:
         """Take a safetensors file as the body, and hold it in place of any staged before. Sampling is untouched."""
         nonlocal staged
         engine = await loader.get()
+        claim.check(run_of(version))
         async with one_at_a_time:
             staged = None
-            weights = await _receive(_Body(request), engine.served.tensors)
-            staged = _Staged(version, await asyncio.to_thread(weights.digest), weights)
-            return WeightsVersion(version=version, digest=staged.digest)
+            digest = await engine.staging.receive(request.stream())
+            staged = version
+            return WeightsVersion(version=version, digest=digest)
 
     @app.post("/weights/{version}/commit")
-    async def commit_weights(version: _Version, body: CommitRequest) -> WeightsVersion:
+    async def commit_weights(version: _Name, body: CommitRequest) -> Committed:
         """Serve the staged weights if they have this digest. Safe to repeat."""
         nonlocal staged
-        engine = await loader.get()
+        engine, pause = await loader.get(), 0.0
         async with one_at_a_time:
-            if staged is not None and staged.version == version:
-                if staged.digest != body.digest:
-                    raise RefusalError(409, f"The staged weights have the digest {staged.digest}. Send them again.")
-                await engine.load(staged.weights, version)
-                staged = None
+            claim.check(run_of(version))
+            if staged == version:
+                if engine.staging.digest != body.digest:
+                    raise RefusalError(409, f"The staged weights have the digest {engine.staging.digest}. Push again.")
+                pause, staged = await engine.load(version), None
             elif (engine.served.version, engine.served.digest) != (version, body.digest):
-                raise RefusalError(409, f"Version {version} is not staged. PUT it first; is another trainer pushing?")
-            return WeightsVersion(version=engine.served.version, digest=engine.served.digest)
+                raise RefusalError(409, f"Version {version} is not staged. PUT it first.")
+            return Committed(**vars(engine.served), pause_seconds=pause)
 
+    @app.put("/weights/claims/{run}")
+    async def hold_claim(run: _Name) -> ServerState:
+        """Refuse the pushes of any other run for the next 10 seconds. A trainer repeats this as its heartbeat."""
+        if not loader.future.done():
+            raise RefusalError(425, "Still loading.")
+        claim.hold(run, CLAIM_SECONDS)
+        return state(await loader.get())
 
-class _Body:
-    def __init__(self, request: Request) -> None:
-        self._chunks = request.stream()
-        self._rest = memoryview(b"")
-
-    async def read(self, size: int) -> memoryview:
-        buffer, filled = memoryview(np.empty(size, dtype=np.uint8).data), 0
-        while filled < size:
-            if await self.ended():
-                raise InputError(f"The body ended {size - filled} bytes early. Send a whole safetensors file.")
-            part, self._rest = self._rest[: size - filled], self._rest[size - filled :]
-            buffer[filled : filled + len(part)] = part
-            filled += len(part)
-        return buffer
-
-    async def ended(self) -> bool:
-        if not self._rest:
-            try:
-                async with asyncio.timeout(_STALL_SECONDS):
-                    self._rest = memoryview(await anext(self._chunks, b""))
-            except (TimeoutError, ClientDisconnect):
-                raise RefusalError(408, "The push broke off. The old weights are still served.") from None
-        return not self._rest
-
-
-async def _receive(body: _Body, specs: Mapping[str, TensorSpec]) -> Weights:
-    header_bytes = int.from_bytes(await body.read(8), "little")
-    if header_bytes > _MOST_HEADER_BYTES:
-        raise InputError("The body is not a safetensors file: it does not start with the length of a header.")
-    places = decode_header(bytes(await body.read(header_bytes)), specs)
-    data = await body.read(sum(spec.nbytes for spec in specs.values()))
-    if not await body.ended():
-        raise InputError("The body goes on after its last tensor. Send one safetensors file.")
-    return Weights(specs, lambda name: data[places[name]])
+    @app.delete("/weights/claims/{run}")
+    async def release_claim(run: _Name) -> ServerState:
+        claim.hold(run, 0)
+        return state(await loader.get())

@@ -1,16 +1,13 @@
 """The embedded engine beside vLLM: its recorded replies, and a live one where TOKENWIRE_VLLM names the command."""
 
 import json
-import os
-import socket
-import subprocess
 
 import httpx
 import pytest
 
-from tests.support import SMOLLM2, VECTORS, read_rows, serving, unavailable
+from tests.support import SMOLLM2, VECTORS, free_port, read_rows, serving, started, vllm_command
 from tokenwire.clients import InferenceClient
-from tokenwire.core import SamplingParams
+from tokenwire.core import InputError, SamplingParams
 from tokenwire.services import embedded, render
 
 RECORDED = {case["name"]: case for case in read_rows(VECTORS / "vllm.jsonl")}
@@ -70,33 +67,31 @@ def test_errors_have_vllms_status_and_shape(engine_url, name):
     assert response.json()["error"].keys() == case["response"]["error"].keys()
 
 
-@pytest.fixture
-def vllm_url(smollm2):
-    command = os.environ.get("TOKENWIRE_VLLM") or unavailable("TOKENWIRE_VLLM names no vllm command")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+@pytest.fixture(scope="module")
+def stock_url(smollm2):
+    """Somebody else's vLLM, with nothing of tokenwire's and without the token API."""
+    port = free_port()
     flags = (
         f"--served-model-name {SMOLLM2} --host 127.0.0.1 --port {port} --dtype float32 --max-model-len 1024 "
-        "--kv-cache-memory-bytes 1073741824 --enforce-eager --no-enable-chunked-prefill --enable-scale-out "
-        "--generation-config vllm --logprobs-mode processed_logprobs"
+        "--kv-cache-memory-bytes 1073741824 --enforce-eager --no-enable-chunked-prefill"
     )
-    with subprocess.Popen([command, "serve", smollm2, *flags.split()]) as process:
-        try:
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
+    with started([vllm_command(), "serve", smollm2, *flags.split()], port, probe="/health") as (_, url):
+        yield url
 
 
-async def test_client_cannot_tell_the_engines_apart(smollm2, engine_url, vllm_url):
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    with serving(render.create_app(str(smollm2))) as render_url:
+async def test_stock_vllm_is_as_good_a_teacher_as_the_embedded_engine(smollm2, engine_url, stock_url, render_url):
+    question, greedy = [{"role": "user", "content": "What is the capital of France?"}], SamplingParams(temperature=0)
+    with serving(render.create_app(str(smollm2))) as own_render_url:
         async with (
-            InferenceClient(render_url, engine_url) as ours,
-            InferenceClient(render_url, vllm_url, ready_timeout=300) as theirs,
+            InferenceClient(own_render_url, engine_url) as ours,
+            InferenceClient(own_render_url, stock_url) as theirs,
         ):
-            for params in (SamplingParams(temperature=0), SamplingParams(temperature=1.3, top_k=1, n=2, seed=1)):
-                pairs = zip(await ours.generate(question, params), await theirs.generate(question, params), strict=True)
-                for mine, other in pairs:
-                    assert vars(mine) == vars(other) | {"logprobs": pytest.approx(other.logprobs, abs=1e-4)}
+            await theirs.check_vocabulary()
+            (mine,), (other,) = await ours.generate(question, greedy), await theirs.generate(question, greedy)
+            assert (other.completion_ids, other.finish_reason) == (mine.completion_ids, mine.finish_reason)
+            assert other.logprobs == pytest.approx(mine.logprobs, abs=1e-4)
             ids = mine.prompt_ids + mine.completion_ids
             assert await ours.score(ids) == pytest.approx(await theirs.score(ids), abs=2e-4)
+    async with InferenceClient(render_url, stock_url) as stranger:
+        with pytest.raises(InputError, match="another vocabulary"):
+            await stranger.check_vocabulary()

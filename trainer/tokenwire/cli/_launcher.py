@@ -15,17 +15,17 @@ from tokenwire.cli._serve import SUPERVISED_VARIABLE
 from tokenwire.core import InputError, ServiceError, ServiceTimeoutError
 from tokenwire.core._access import API_KEY_VARIABLE
 
-_START_SECONDS = 600
+_START_SECONDS = 1800
 _STOP_SECONDS = 5
 _LOG_LINES = 20
 
 
 class LocalService:
-    """`tokenwire serve ROLE` on a free loopback port. An error that leaves its `with` says so if it has died."""
+    """`tokenwire serve ARGUMENTS` on a free loopback port. An error that leaves its `with` says so if it has died."""
 
-    def __init__(self, role: str, arguments: list[str], logs: Path, api_key: str) -> None:
-        self._role = role
-        self._log = logs / f"{role}.log"
+    def __init__(self, name: str, arguments: list[str], logs: Path, api_key: str, environment: dict[str, str]) -> None:
+        self._name = name
+        self._log = logs / f"{name}.log"
         self._ready = False
         logs.mkdir(exist_ok=True)
         # The files are downloaded by now, so every process uses the same revision and none waits for the hub.
@@ -33,11 +33,11 @@ class LocalService:
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 # -P: a file of the user's, such as tokenize.py, must not shadow a module.
-                [sys.executable, "-P", "-m", "tokenwire.cli", "serve", role, *arguments, "--port=0"],
+                [sys.executable, "-P", "-m", "tokenwire.cli", "serve", arguments[0], "--port=0", *arguments[1:]],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | hub | {API_KEY_VARIABLE: api_key, SUPERVISED_VARIABLE: "1"},
+                env=os.environ | hub | environment | {API_KEY_VARIABLE: api_key, SUPERVISED_VARIABLE: "1"},
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which then stops things in order
             )
 
@@ -75,4 +75,4 @@ class LocalService:
 
     def _report(self, what: str) -> str:
         tail = "".join(f"\n  | {line}" for line in self._read_log().splitlines()[-_LOG_LINES:])
-        return f"The {self._role} service {what}. The end of {self._log}:{tail}"
+        return f"The {self._name} service {what}. The end of {self._log}:{tail}"

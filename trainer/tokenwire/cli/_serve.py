@@ -27,10 +27,19 @@ class Engine(StrEnum):
     EMBEDDED = "embedded"
 
 
+class Precision(StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
 _Model = Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="A hub name or a folder.")]
 _Host = Annotated[str, typer.Option(help="The address to listen on.")]
 _Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")]
-_Engine = Annotated[Engine, typer.Option(help="What runs the model.")]
+_Engine = Annotated[Engine, typer.Option(help="auto is vLLM where it and a GPU are present.")]
+_Dtype = Annotated[Precision, typer.Option(help="auto is the model's own for vLLM on a GPU, and otherwise float32.")]
+_Flags = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM FLAGS]", help="Passed on to `vllm serve`.")]
 _Renderer = Annotated[
     str | None, typer.Option(metavar="NAME_OR_JSON", help="A family or a whole config. Default: inferred.")
 ]
@@ -76,7 +85,9 @@ def render(
 @app.command()
 def policy(
     model: _Model,
+    flags: _Flags = None,
     engine: _Engine = Engine.AUTO,
+    dtype: _Dtype = Precision.AUTO,
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
     allow_no_key: _NoKey = False,
@@ -90,26 +101,38 @@ def policy(
             f"Anyone who reaches {host} could replace this policy's weights. "
             f"Set {API_KEY_VARIABLE}, or pass --allow-no-key."
         )
-    _listen(_model_server(model, engine, frozen=False), host, port)
+    _listen(_model_server(model, engine, dtype, flags or [], frozen=False), host, port)
 
 
 @app.command()
-def teacher(model: _Model, engine: _Engine = Engine.AUTO, host: _Host = "127.0.0.1", port: _Port = 8000) -> None:
+def teacher(
+    model: _Model,
+    flags: _Flags = None,
+    engine: _Engine = Engine.AUTO,
+    dtype: _Dtype = Precision.AUTO,
+    host: _Host = "127.0.0.1",
+    port: _Port = 8000,
+) -> None:
     """A frozen model that samples and scores."""
-    _listen(_model_server(model, engine, frozen=True), host, port)
+    _listen(_model_server(model, engine, dtype, flags or [], frozen=True), host, port)
 
 
-def _model_server(model: str, engine: Engine, *, frozen: bool) -> "FastAPI":
+def _model_server(model: str, engine: Engine, dtype: Precision, flags: list[str], *, frozen: bool) -> "FastAPI":
     from tokenwire.core import InputError
     from tokenwire.core._access import resolve_key
-    from tokenwire.recipe._recipe import NO_VLLM
+    from tokenwire.services._hardware import pick_engine
 
-    if engine is Engine.VLLM:
-        raise InputError(f"--engine vllm: {NO_VLLM}.")
-    from tokenwire.services.embedded import create_app
+    picked, why = pick_engine(engine.value)
+    log.info("%s", why)
+    if picked == "vllm":
+        from tokenwire.services import vllm
 
-    log.info("The engine is embedded")
-    return create_app(model, frozen=frozen, api_key=resolve_key())
+        return vllm.create_app(model, frozen=frozen, dtype=dtype.value, flags=flags, api_key=resolve_key())
+    if flags:
+        raise InputError(f"{flags[0]} is for vLLM, but {why}. Leave it out, or pass --engine vllm.")
+    from tokenwire.services import embedded
+
+    return embedded.create_app(model, frozen=frozen, dtype=dtype.value, api_key=resolve_key())
 
 
 def _listen(service: "FastAPI", host: str, port: int, workers: int = 1) -> None:

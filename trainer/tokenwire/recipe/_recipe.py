@@ -1,11 +1,12 @@
 """The whole recipe."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from tokenwire.core import RendererConfig
 from tokenwire.core._access import check_url
+from tokenwire.core._engines import Dtype, EngineName, check_vllm_flags
 from tokenwire.core._validation import StrictModel, refuse
 from tokenwire.recipe._training import IpoLoss, LossConfig, OptimConfig
 from tokenwire.rollouts._config import BatchConfig, SamplingConfig
@@ -15,8 +16,6 @@ from tokenwire.rollouts.environments import EnvironmentConfig
 
 _Url = Annotated[str, AfterValidator(check_url)]
 
-NO_VLLM = "this release cannot start vLLM or push weights to it. Use `embedded` or `auto`"
-
 
 class RenderConfig(StrictModel):
     url: _Url | None = None
@@ -24,22 +23,30 @@ class RenderConfig(StrictModel):
 
 class PolicyConfig(StrictModel):
     urls: list[_Url] = Field(default_factory=list)
-    engine: Literal["auto", "vllm", "embedded"] = "auto"
-
-    @field_validator("urls")
-    @classmethod
-    def _one_replica(cls, urls: list[str]) -> list[str]:
-        if len(urls) > 1:
-            raise ValueError("this release trains against one policy server. Give one URL")
-        return urls
+    engine: EngineName = "auto"
+    dtype: Dtype = "auto"
+    vllm_flags: list[str] = Field(default_factory=list)
+    concurrency: int = Field(default=256, ge=1)
+    timeout: float = Field(default=600.0, gt=0)
+    patience: float = Field(default=120.0, ge=0)
+    max_mismatch: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
-    def _engine_can_start(self) -> Self:
-        if self.engine == "vllm":
-            raise refuse({"engine": f"cannot be 'vllm': {NO_VLLM}."})
-        if self.urls and self.engine != "auto":
-            raise refuse({"engine": "is for a server that `run` starts, but policy.urls is set. Leave one out."})
+    def _options_take_effect(self) -> Self:
+        for key in ("engine", "dtype", "vllm_flags"):
+            if self.urls and getattr(self, key) not in ("auto", []):
+                raise refuse({key: "is for a server that `run` starts, but policy.urls is set. Leave one out."})
+        if self.vllm_flags and self.engine == "embedded":
+            raise refuse({"vllm_flags": "is for vLLM, but policy.engine is embedded. Leave one out."})
+        if len(set(self.urls)) < len(self.urls):
+            raise refuse({"urls": "has a URL twice."})
         return self
+
+    @field_validator("vllm_flags")
+    @classmethod
+    def _are_the_users_to_set(cls, flags: list[str]) -> list[str]:
+        check_vllm_flags(flags)
+        return flags
 
 
 class Recipe(StrictModel):

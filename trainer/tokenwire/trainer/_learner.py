@@ -13,8 +13,8 @@ from tokenwire.rollouts._trace import Sample
 from tokenwire.trainer._layout import Pick, micro_batches
 from tokenwire.trainer._loss import Tokens, loss, mismatch_kl
 
-# Equal float32 weights give about 1e-11.
-_MISMATCH_LIMIT = 1e-5
+# By served dtype. Equal weights give about 1e-11 in float32, and rounding alone about 1e-3 in bfloat16.
+_MISMATCH_LIMITS = {"F32": 1e-5, "F16": 5e-3, "BF16": 5e-2}
 _CHECKED_WHEN_FLAT = 8
 
 
@@ -29,7 +29,8 @@ class Update:
 
 
 class Learner:
-    def __init__(self, model: CausalModel, recipe: Recipe) -> None:
+    def __init__(self, model: CausalModel, recipe: Recipe, served_dtype: str = "F32") -> None:
+        self._limit = recipe.policy.max_mismatch or _MISMATCH_LIMITS[served_dtype]
         self._model = model
         self._recipe = recipe
         self._parameters = list(model.module.parameters())
@@ -50,10 +51,10 @@ class Learner:
             some = samples[:: math.ceil(len(samples) / _CHECKED_WHEN_FLAT)]
             with torch.no_grad():
                 total, mismatch, tree_tokens = self.accumulate([(each, each.sampled_positions()) for each in some])
-        if not mismatch < _MISMATCH_LIMIT:
+        if not mismatch < self._limit:
             raise MismatchError(
                 f"Step {step}: the policy server's logprobs are not the trainer's (mismatch_kl {mismatch:.1e}, limit "
-                f"{_MISMATCH_LIMIT:.0e}). It runs other weights or another model config, or ignores the temperature."
+                f"{self._limit:.0e})."
             )
         grad_norm = self._descend(step, lr) if picks else 0.0
         return Update(total, mismatch, grad_norm, lr, sum(len(positions) for _, positions in picks), tree_tokens)

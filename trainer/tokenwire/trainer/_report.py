@@ -5,6 +5,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from tokenwire.clients import Push
 from tokenwire.rollouts._collector import Batch, Evaluation
 from tokenwire.rollouts._trace import Trace
 from tokenwire.trainer._folder import RunFolder
@@ -30,7 +31,7 @@ class Reporter:
         now = time.perf_counter()
         self._seconds[f"{part}_seconds"], self._mark = now - self._mark, now
 
-    def step(self, batch: Batch, update: Update) -> None:
+    def step(self, batch: Batch, update: Update, pushes: list[Push]) -> None:
         traces, seconds = batch.traces, sum(self._seconds.values())
         reward, flat = fmean(trace.reward for trace in traces), sum(group.flat for group in batch.groups)
         row = {
@@ -43,6 +44,9 @@ class Reporter:
             "completion_tokens": sum(len(trace.completion.completion_ids) for trace in traces),
             "seconds": seconds,
             **self._seconds,
+            "push_bytes": sum(push.bytes for push in pushes),
+            "pause_seconds": max((push.pause_seconds for push in pushes), default=0.0),
+            "replicas": len(pushes),
         }
         self._folder.append("metrics.jsonl", [row])
         self._folder.append(

@@ -5,13 +5,17 @@ import logging
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
+import tokenizers
 from prometheus_client import CollectorRegistry, Counter
 
-from tokenwire.core import InputError, Weights, WeightsInfo
-from tokenwire.core._generate_api import GenerateRequest, GenerateResponse, Usage
+from tokenwire.core import InputError
+from tokenwire.core._generate_api import Detokenized, GenerateRequest, GenerateResponse, Usage
+from tokenwire.core._weights_api import WeightsVersion
 from tokenwire.models._causal import CausalModel
-from tokenwire.models._files import fetch
+from tokenwire.models._files import fetch, tokenizer_fingerprint
+from tokenwire.services._staging import Staging
 from tokenwire.services.embedded._batcher import Batcher
 from tokenwire.services.embedded._stream import Stream
 
@@ -21,15 +25,18 @@ _UNSTATED_CONTEXT = 8192  # recurrent models state none
 
 
 class Engine:
-    def __init__(self, name: str, metrics: CollectorRegistry) -> None:
+    def __init__(self, name: str, metrics: CollectorRegistry, dtype: str) -> None:
         self.name = name
-        self._model = CausalModel.load(fetch(name, weights=True))
+        self._folder = fetch(name, weights=True)
+        self._model = CausalModel.load(self._folder)
+        self._model.narrow(dtype)
         config = self._model.config
         self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
         eos = getattr(config, "eos_token_id", None)
         self._eos_ids: list[int] = [eos] if isinstance(eos, int) else eos or []
         self._batcher = Batcher(self._model)
         self.served = self._describe("default")
+        self.staging = Staging(self._model.weights().specs)
         # Passes and loads take turns on this one thread, so no pass sees half of an update.
         self._thread = ThreadPoolExecutor(1, "engine")
         self._jobs: dict[asyncio.Future[None], list[Stream]] = {}
@@ -62,29 +69,41 @@ class Engine:
             choices=[stream.choice for stream in streams],
         )
 
-    async def load(self, weights: Weights, version: str) -> None:
+    async def detokenize(self, ids: list[int]) -> Detokenized:
+        self._check_ids("tokens", ids)
+        return Detokenized(prompt=await asyncio.to_thread(lambda: self._tokenizer.decode(ids, False)))
+
+    async def load(self, version: str) -> float:
         """Running requests go on under the new weights, from a cache that is computed anew."""
 
-        def switch() -> None:
-            self._model.assign(weights)
+        def switch() -> float:
+            started = time.perf_counter()
+            self._model.assign(self.staging.weights)
             self._batcher.clear_cache()
             self.served = self._describe(version)
+            return time.perf_counter() - started
 
-        await asyncio.wrap_future(self._thread.submit(switch))
+        return await asyncio.wrap_future(self._thread.submit(switch))
 
-    def _describe(self, version: str) -> WeightsInfo:
-        weights = self._model.weights()
-        return WeightsInfo(version=version, digest=weights.digest(), tensors=dict(weights.specs))
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        tokenizer_fingerprint(self._folder)  # refuses a folder that has none
+        return tokenizers.Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+
+    def _describe(self, version: str) -> WeightsVersion:
+        return WeightsVersion(version=version, digest=self._model.weights().digest())
 
     def _check(self, request: GenerateRequest) -> None:
         if len(request.token_ids) >= self.context:
             message = f"The prompt has {len(request.token_ids)} tokens, which leaves no room in {self.context}."
             raise InputError(message, param="token_ids")
+        self._check_ids("token_ids", request.token_ids)
+        self._check_ids("stop_token_ids", request.sampling_params.stop_token_ids)
+
+    def _check_ids(self, param: str, ids: list[int]) -> None:
         limit = self._model.config.vocab_size
-        stop_ids = request.sampling_params.stop_token_ids
-        for param, ids in (("token_ids", request.token_ids), ("stop_token_ids", stop_ids)):
-            if ids and max(ids) >= limit:
-                raise InputError(f"{param} has {max(ids)}, but the model's ids end at {limit - 1}.", param=param)
+        if ids and max(ids) >= limit:
+            raise InputError(f"{param} has {max(ids)}, but the model's ids end at {limit - 1}.", param=param)
 
     async def _drive(self) -> None:
         while self._batcher.waiting or self._batcher.running:

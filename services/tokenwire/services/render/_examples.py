@@ -18,8 +18,7 @@ def add_examples(app: FastAPI, loader: Loader[RenderService]) -> None:
 
     def openapi() -> dict[str, Any]:
         schema = plain()
-        ready = loader.future.done() and not loader.future.exception()
-        for path, body in _examples(loader.future.result() if ready else None).items():
+        for path, body in _examples(loader.future.result() if loader.ready else None).items():
             schema["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"] = body
         return schema
 

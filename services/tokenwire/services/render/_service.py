@@ -1,7 +1,5 @@
 """What each route of the render service does, apart from HTTP."""
 
-import hashlib
-import json
 import logging
 from datetime import date
 from typing import Any
@@ -21,7 +19,7 @@ from tokenwire.core._render_api import (
     Text,
     TokenizeRequest,
 )
-from tokenwire.core._renderer import dump_renderer
+from tokenwire.core._renderer import fingerprint
 from tokenwire.models._files import fetch
 from tokenwire.services.render._bridge import bridge
 from tokenwire.services.render._conversation import check_tools, prepare
@@ -52,14 +50,14 @@ class RenderService:
 
     def config(self, request: ConfigRequest) -> RenderInfo:
         family, vocabulary = self._family(request), self._vocabulary
-        parts = [vocabulary.fingerprint, vocabulary.chat_template, dump_renderer(family.config)]
         return RenderInfo(
             model=vocabulary.name,
             renderer=family.config,
-            fingerprint=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
+            fingerprint=fingerprint(vocabulary.fingerprint, vocabulary.chat_template, family.config),
             tokenizer_fingerprint=vocabulary.fingerprint,
             stop_token_ids=family.renderer.get_stop_token_ids(),
             pad_id=family.tokenizer.pad_token_id,
+            vocab_size=vocabulary.size,
         )
 
     def render(self, request: RenderRequest) -> dict[str, Any]:

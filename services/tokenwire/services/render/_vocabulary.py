@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenwire.core import InputError
 from tokenwire.core._limits import MOST_BODY_BYTES, MOST_RUN, MOST_TOKENS, TooLargeError
-from tokenwire.models._files import read_json, tokenizer_fingerprint
+from tokenwire.models._files import chat_template, read_json, tokenizer_fingerprint
 from tokenwire.services.render._fast import load_fast
 from tokenwire.services.render._guard import MARK, Guard, any_of
 
@@ -46,10 +46,11 @@ class Vocabulary:
 
         settings = read_json(folder, "special_tokens_map.json") | read_json(folder, "tokenizer_config.json")
         self.special_tokens = _special_tokens(settings)
-        self.chat_template = _chat_template(folder, settings)
+        self.chat_template = chat_template(folder)
         config = read_json(folder, "config.json")
         rows = config.get("text_config", config).get("vocab_size", 0)
-        self.id_limit: int = max(self.reference.get_vocab_size(), max(added, default=0) + 1, rows)
+        self.size: int = max(self.reference.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+        self.id_limit: int = max(self.size, rows)
 
     def special_id(self, role: str) -> int | None:
         return self.reference.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
@@ -155,12 +156,3 @@ def _load_reference(path: Path) -> tokenizers.Tokenizer:
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
     return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
-
-
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template

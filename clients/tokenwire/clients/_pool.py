@@ -1,0 +1,296 @@
+"""The replicas of a policy, kept at one version.
+
+left out --heartbeat answers--> behind --push read back--> in sync: takes requests
+    ^                             |  ^                       |   |
+    +------- a call fails --------+  +-- new version, or ----+   |
+    +---------------------------------- another's stamp         |
+    +------------------------------------------ a call fails ----+
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from tokenwire.clients._addresses import addresses
+from tokenwire.clients._model import Sampled
+from tokenwire.clients._replica import Replica
+from tokenwire.clients._snapshot import Snapshot
+from tokenwire.clients._weights import Push, Transport, WeightsClient
+from tokenwire.core import (
+    InputError,
+    MismatchError,
+    SamplingParams,
+    ServiceError,
+    ServiceTimeoutError,
+    Weights,
+)
+from tokenwire.core._access import check_url
+from tokenwire.core._tasks import gather
+from tokenwire.core._weights_api import CLAIM_SECONDS
+
+log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+_HEARTBEAT_SECONDS = 1.0
+_LOOKUP_SECONDS = 2.0
+_LOADING_SECONDS = 1800.0
+_SPARE_TRIES = 3
+_FIRST_LOOKS = 8
+_PASSING = (408, 409, 425, 429)
+
+
+class PolicyPool:
+    """Use it with `async with`, which claims the servers for `run`. Versions are `run`, a colon and any name.
+
+    A call waits `patience` seconds for a replica when none is in sync, and longer while one says that it is loading.
+    `concurrency` bounds the requests in flight to each. `transport` makes a replica's way to take weights.
+    """
+
+    def __init__(
+        self,
+        urls: Sequence[str],
+        *,
+        run: str,
+        api_key: str | None = None,
+        timeout: float = 600.0,
+        patience: float = 120.0,
+        concurrency: int = 256,
+        transport: Callable[[WeightsClient], Transport] = lambda http: http,
+    ) -> None:
+        if not urls:
+            raise InputError("A PolicyPool needs at least one URL.", param="urls")
+        self._found = {check_url(url): [check_url(url)] for url in urls}
+        self._run, self._patience, self._transport = run, patience, transport
+        self._options: dict[str, Any] = {"api_key": api_key, "timeout": timeout, "concurrency": concurrency}
+        self._replicas: dict[Replica, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._snapshot = Snapshot()
+        self._version: str | None = None
+        self._fatal: Exception | None = None
+        self._changed = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._look_up()
+            self._spawn(self._keep_looking())
+            await self._until(lambda: all(each.state or each.error for each in self._replicas) and bool(self.alive))
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        alive, tasks = self.alive, list(self._tasks)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        with suppress(TimeoutError):  # a claim that is not released lapses
+            async with asyncio.timeout(1):
+                await asyncio.gather(
+                    *(each.heart._claim(self._run, "DELETE") for each in alive), return_exceptions=True
+                )
+        for replica in self._replicas:
+            await replica.aclose()
+
+    @property
+    def alive(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.state]
+
+    @property
+    def in_sync(self) -> list[Replica]:
+        return [replica for replica in self.alive if replica.version and replica.version == self._version]
+
+    async def publish(self, weights: Weights, *, version: str) -> list[Push]:
+        """Pushes to all live replicas at once. Returns when each has them or is left out, and at least one has them."""
+        if not version.startswith(f"{self._run}:"):
+            raise InputError(f"version {version!r} should start with {self._run}:", param="version")
+        self._version = None  # so that no push starts while the snapshot changes
+        await self._pushes()
+        await asyncio.to_thread(self._snapshot.update, weights)
+        self._version = version
+        for replica in self._replicas:
+            replica.version = None
+            self._catch_up(replica)
+        pushes = await self._pushes()
+        await self._until(lambda: bool(self.in_sync))
+        return pushes
+
+    async def sample(
+        self, prompt_ids: Sequence[int], sampling: SamplingParams, cache_salt: str | None
+    ) -> list[Sampled]:
+        """From the least loaded replica. Only tokens stamped with the published version are ever returned."""
+
+        async def call(replica: Replica) -> list[Sampled]:
+            version = replica.version
+            samples = await replica.model.sample(prompt_ids, sampling, cache_salt)
+            stamps = {span.version for sample in samples for span in sample.weight_versions}
+            if wrong := stamps - {version, self._version}:
+                raise _StaleError(
+                    f"The policy server at {replica.url} sampled from weights {', '.join(sorted(wrong))}, but this "
+                    f"run last pushed {version}. It has restarted, or several servers share its address."
+                )
+            return samples
+
+        return await self._dispatch(call, sampling.n)
+
+    async def score(self, token_ids: Sequence[int], cache_salt: str | None) -> list[float]:
+        return await self._dispatch(lambda replica: replica.model.score(token_ids, cache_salt), 1)
+
+    async def _dispatch(self, call: Callable[[Replica], Coroutine[Any, Any, _Result]], load: int) -> _Result:
+        tries = 0
+        while True:
+            await self._until(lambda: bool(self.in_sync))
+            replica = min(self.in_sync, key=lambda each: each.load)
+            replica.load += load
+            try:
+                return await replica.guard(call(replica))
+            except ServiceError as error:
+                if not _may_pass(error):
+                    raise
+                self._lose(replica, error)
+                tries += 1
+                if tries > len(self._replicas) + _SPARE_TRIES:
+                    raise MismatchError(str(error)) if isinstance(error, _StaleError) else error from None
+            finally:
+                replica.load -= load
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        started = hopeful = time.monotonic()
+        while not (self._fatal or condition()):
+            now = time.monotonic()
+            unheard = any(not (each.state or each.error) for each in self._replicas)
+            busy = any(each.loading or (each.pushing and not each.error) for each in self._replicas)
+            if (busy or unheard) and now - started < _LOADING_SECONDS:
+                hopeful = now
+            elif now - hopeful >= self._patience:
+                causes = "".join(
+                    f"\n{each.error or f'{each.url} has no weights of this run.'}" for each in self._replicas
+                )
+                raise ServiceTimeoutError(f"No policy server has been usable for {now - started:.0f} s.{causes}")
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.25):
+                    await self._changed.wait()
+        if self._fatal:
+            raise self._fatal
+
+    async def _pushes(self) -> list[Push]:
+        running = [replica.pushing for replica in self._replicas if replica.pushing]
+        if running:
+            await asyncio.wait(running)
+        return [push for task in running if not task.cancelled() and (push := task.result())]
+
+    def _catch_up(self, replica: Replica) -> None:
+        if replica.state and self._version and replica.version != self._version and not replica.pushing:
+            replica.pushing = self._spawn(self._push(replica, self._version))
+
+    async def _push(self, replica: Replica, version: str) -> Push | None:
+        async def send() -> Push | None:
+            info = await replica.weights.info()
+            if (info.version, info.digest) == (version, self._snapshot.digest):
+                return None
+            return await replica.weights._send(self._snapshot, version, info.base, self._transport(replica.weights))
+
+        try:
+            push = await replica.guard(send())
+        except ServiceError as error:
+            if not _may_pass(error):
+                raise
+            self._lose(replica, error)
+            return None
+        finally:
+            replica.pushing = None
+        if replica.error:
+            log.warning("the policy server at %s is in sync, at version %s", replica.url, version)
+        replica.version, replica.error = version, None
+        return push
+
+    async def _watch(self, replica: Replica) -> None:
+        """The heartbeat. It holds the claim, and finds deaths, hangs and restarts between requests."""
+        started, instances = time.monotonic(), list[str]()
+        while True:
+            try:
+                for _ in range(1 if instances else _FIRST_LOOKS):
+                    state = await replica.heart._claim(self._run)
+                    if state.instance in instances[:-1]:  # a server that has restarted never comes back
+                        raise InputError(_SHARED_ADDRESS.format(replica.url), param="policy.urls")
+                    if instances and state.instance != instances[-1]:
+                        self._lose(replica, ServiceError(f"The policy server at {replica.url} has restarted."))
+                    if state.instance not in instances:
+                        instances.append(state.instance)
+                if twin := next(
+                    (each for each in self.alive if _is(each, state.instance) and each is not replica), None
+                ):
+                    raise ServiceError(f"The policy server at {replica.url} is the one at {twin.url}.")
+                replica.state = state
+                self._catch_up(replica)
+            except ServiceError as error:
+                # The claim of a trainer that was killed has yet to lapse.
+                if error.status == 423 and not instances and time.monotonic() - started < CLAIM_SECONDS + 1:
+                    error.status = 425
+                if not _may_pass(error):
+                    raise
+                self._lose(replica, error)
+            self._changed.set()
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+
+    def _lose(self, replica: Replica, error: ServiceError) -> None:
+        if replica.version or (replica.error is None and error.status != 425):
+            log.warning("left out until it is back: %s", error)
+        replica.lose(error)
+
+    async def _keep_looking(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOKUP_SECONDS)
+            await self._look_up()
+
+    async def _look_up(self) -> None:
+        for name, found in zip(list(self._found), await gather(map(addresses, self._found)), strict=True):
+            self._found[name] = found or self._found[name]
+        wanted = {url: name for name, urls in self._found.items() for url in urls}
+        for replica in [each for each in self._replicas if each.url not in wanted]:
+            self._replicas.pop(replica).cancel()
+            replica.lose(ServiceError(f"The policy server at {replica.url} is no longer behind its name."))
+            await replica.aclose()
+        for url in sorted(wanted.keys() - {replica.url for replica in self._replicas}):
+            replica = Replica(url, wanted[url], **self._options)
+            self._replicas[replica] = self._spawn(self._watch(replica))
+
+    def _spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        """An error in the background ends the pool: the next call raises it."""
+
+        def ended(task: asyncio.Task[_Result]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._fatal = self._fatal or error
+            self._changed.set()
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+        return task
+
+
+_SHARED_ADDRESS = (
+    "Several policy servers answer at {}, so a push would reach only one of them. "
+    "List each in policy.urls, or use a name that resolves to all, such as a headless Service's."
+)
+
+
+class _StaleError(ServiceError):
+    pass
+
+
+def _is(replica: Replica, instance: str) -> bool:
+    return replica.state is not None and replica.state.instance == instance
+
+
+def _may_pass(error: ServiceError) -> bool:
+    """A refusal is the request's fault, or the operator's, and would be the same anywhere."""
+    return error.status is None or error.status >= 500 or error.status in _PASSING

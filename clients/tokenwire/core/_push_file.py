@@ -1,0 +1,83 @@
+"""The body of a push: one safetensors file, which both ends stream.
+
+A full push holds every tensor. A delta names the digest of its `base` in the metadata, and leaves out the tensors
+that are unchanged. It holds each other one whole, or as `NAME:indices` followed by `NAME:values`.
+
+The safetensors library reads and writes only whole files and buffers. That would cost each end further copies
+of the model, so the header is handled here.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from tokenwire.core._errors import InputError
+from tokenwire.core._weights_api import TensorSpec, misfits
+
+_INDICES, _VALUES, _CHECKSUM = ":indices", ":values", "checksum:"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor's share of a push: all of it, or `changed` of its elements. `checksum` is of the whole result."""
+
+    name: str
+    changed: int | None
+    checksum: str | None
+
+
+class _Entry(TensorSpec):
+    data_offsets: tuple[int, int]
+
+
+def _entries(part: Part, spec: TensorSpec) -> dict[str, TensorSpec]:
+    if part.changed is None:
+        return {part.name: spec}
+    return {
+        part.name + _INDICES: TensorSpec(dtype="U32", shape=[part.changed]),
+        part.name + _VALUES: TensorSpec(dtype=spec.dtype, shape=[part.changed]),
+    }
+
+
+def _layout(parts: list[Part], specs: Mapping[str, TensorSpec]) -> dict[str, _Entry]:
+    entries, offset = {}, 0
+    for part in parts:
+        for name, spec in _entries(part, specs[part.name]).items():
+            entries[name] = _Entry(dtype=spec.dtype, shape=spec.shape, data_offsets=(offset, offset + spec.nbytes))
+            offset += spec.nbytes
+    return entries
+
+
+def encode_header(parts: list[Part], specs: Mapping[str, TensorSpec], base: str | None) -> tuple[bytes, int]:
+    """What comes before the tensors' bytes, and the size of the whole file."""
+    entries = _layout(parts, specs)
+    metadata = {_CHECKSUM + part.name: part.checksum for part in parts} | ({"base": base} if base else {})
+    header = json.dumps({"__metadata__": metadata} | {name: vars(entry) for name, entry in entries.items()}).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header, 8 + len(header) + sum(each.nbytes for each in entries.values())
+
+
+def decode_header(header: bytes, expected: Mapping[str, TensorSpec]) -> tuple[list[Part], str | None]:
+    """The parts in the order of their bytes, and the base. Raises unless they fit the `expected` tensors exactly."""
+    try:
+        listed = json.loads(header)
+        metadata = TypeAdapter(dict[str, str]).validate_python(listed.pop("__metadata__", None) or {})
+        entries = TypeAdapter(dict[str, _Entry]).validate_python(listed)
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        raise InputError("The body is not a safetensors file: its header cannot be read.") from None
+    base, parts = metadata.get("base"), []
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        name = key.removesuffix(_INDICES) if base else key
+        if name in expected:
+            changed = None if name == key else min(max(math.prod(entry.shape), 0), math.prod(expected[name].shape))
+            parts.append(Part(name, changed, metadata.get(_CHECKSUM + name)))
+    layout = _layout(parts, expected)
+    if problems := misfits(entries, layout if base else expected):
+        raise InputError(f"These weights do not fit the served model: {problems}.")
+    for name, entry in layout.items():
+        if entry.data_offsets != entries[name].data_offsets:
+            raise InputError(f"The offsets of {name} overlap another's, leave a gap or part it from its indices.")
+    return parts, base

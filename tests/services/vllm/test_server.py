@@ -1,0 +1,116 @@
+"""The service around vLLM: its command, its life and its other routes."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support import TOKENWIRE, answers, model_server, save_model, tiny_module, vllm_command
+from tokenwire.clients import WeightsClient
+from tokenwire.core import MismatchError, ServiceError
+from tokenwire.models._causal import CausalModel
+from tokenwire.services import _hardware
+from tokenwire.services.vllm._command import arguments, environment
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def gone(processes):
+    def running():
+        return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+    psutil.wait_procs(processes, timeout=10)
+    return not running()
+
+
+async def test_real_vllm_in_bfloat16_with_the_users_flags(tmp_path, run):
+    vllm_command()
+    module = tiny_module(head_dim=32, initializer_range=0.3)
+    folder = save_model(module, tmp_path / "model")
+    flags = ["--logprobs-mode", "raw_logprobs", "--max-model-len=200", "--middleware=vllm_faults.Faults"]
+    options = {"flags": flags, "wait": False, "PYTHONPATH": str(Path(__file__).parent.parent)}
+    with model_server("policy", folder, "--engine=vllm", "--dtype=bfloat16", **options) as (process, url):
+        while not answers(f"{url}/health"):
+            time.sleep(0.1)
+        assert httpx.get(f"{url}/ready").status_code == 503
+        assert httpx.get(f"{url}/v1/models", timeout=600).json()["data"][0]["max_model_len"] == 200
+
+        with pytest.raises(MismatchError, match="ignore the temperature"):
+            await run(folder, urls=[url])
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "stream": True}
+        assert httpx.post(f"{url}/v1/chat/completions", json=chat, timeout=60).text.endswith("data: [DONE]\n\n")
+        metrics = httpx.get(f"{url}/metrics").text
+        assert "vllm:generation_tokens_total" in metrics and "tokenwire_request_seconds" in metrics
+
+        children = psutil.Process(process.pid).children(recursive=True)
+        httpx.post(f"{url}/fault/fail").raise_for_status()
+        async with WeightsClient(url) as policy:
+            with pytest.raises(ServiceError, match=r"so this server stops.*out of memory"):
+                await policy.push(CausalModel(module).weights("BF16"), version="v1")
+        assert process.wait(60) == 1
+    assert gone(children)
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_nothing_of_vllm_outlives_the_service(tiny, tmp_path, ending):
+    deaf = script(tmp_path / "vllm", f"trap '' TERM; echo \"$3\" > {tmp_path}/flag; sleep 600 & sleep 600")
+    with model_server("teacher", tiny, "--engine=vllm", wait=False, TOKENWIRE_VLLM=deaf) as (process, _):
+        while len(children := psutil.Process(process.pid).children(recursive=True)) < 4:
+            time.sleep(0.1)
+        getattr(process, ending)()
+    assert gone(children)
+    assert not Path((tmp_path / "flag").read_text().removeprefix("--uds=")).parent.exists()
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(2, 2), (9, 1)])
+def test_vllm_that_fails_to_start_ends_the_service_with_its_log(tiny, tmp_path, monkeypatch, theirs, ours):
+    monkeypatch.setenv("TOKENWIRE_VLLM", script(tmp_path / "vllm", f"echo no such flag >&2; exit {theirs}"))
+    command = [*TOKENWIRE, "serve", "policy", f"--model={tiny}", "--engine=vllm", "--port=0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == ours
+    assert f"no such flag\nerror: vLLM has ended, with exit code {theirs}" in result.stderr
+
+
+def test_only_a_cpu_gets_the_cpus_flags_and_the_users_come_last(tiny):
+    on_gpu, on_cpu = (arguments("m", tiny, Path("s"), "auto", ["--seed=1"], gpu=gpu) for gpu in (True, False))
+    assert set(on_gpu) - set(on_cpu) == {"--dtype=auto"}
+    assert {"--dtype=float32", "--max-model-len=256", "--no-enable-chunked-prefill"} < set(on_cpu)
+    assert on_gpu[-1] == on_cpu[-1] == "--seed=1"
+
+
+def test_vllm_gets_no_key_no_development_mode_and_no_kubernetes_port(monkeypatch):
+    given = {"TOKENWIRE_API_KEY": "k", "VLLM_SERVER_DEV_MODE": "1", "VLLM_PORT": "tcp://10.0.0.1:80"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    assert not given.keys() & environment("token", Path()).keys()
+
+
+@pytest.mark.parametrize(
+    ("listed", "visible", "installed", "found", "engine"),
+    [
+        ("0 1 2", None, True, ["0", "1", "2"], "vllm"),
+        ("0 1 2", "2,0", False, ["2", "0"], "embedded"),
+        ("0 1 2", "-1", True, [], "embedded"),
+        ("0 1 2", "", True, [], "embedded"),
+        (None, "0", True, [], "embedded"),
+    ],
+)
+def test_auto_is_vllm_where_it_and_a_gpu_are_present(tmp_path, monkeypatch, listed, visible, installed, found, engine):
+    script(tmp_path / "nvidia-smi", f"printf '%s\\n' {listed}" if listed else "exit 9")
+    if installed:
+        script(tmp_path / "vllm", "")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    for name in ("TOKENWIRE_VLLM", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert (_hardware.gpus(), _hardware.pick_engine("auto")[0]) == (found, engine)
