@@ -94,7 +94,9 @@ def started(*arguments: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments, f"--port={port}"], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, *arguments, f"--port={port}"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http:
             while not is_ready(http):

@@ -82,7 +82,7 @@ def holding(where, released=lambda: False):
 
 
 async def test_pushes_go_to_all_at_once_and_a_request_to_the_least_loaded(start):
-    slow, free = servers = start(), start()
+    slow, free = servers = sorted([start(), start()], key=lambda server: server.url)  # a tie goes to the first
     async with PolicyPool([slow.url, free.url], run="run") as pool:
         for server in servers:  # each push waits for the other to have begun
             server.fault = holding("/weights/run:0", lambda: all("/weights/run:0" in each.paths for each in servers))

@@ -77,7 +77,8 @@ class ModelClient(ServiceClient):
             try:
                 return await self._peer.call("POST", "/inference/v1/generate", GenerateResponse, request.model_dump())
             except ServiceError as error:
-                if error.status != 404 or "Not Found" not in str(error):  # a missing model is a 404 too
+                # vLLM answers 403 where the route is switched off, and 404 where it is too old to have it.
+                if error.status not in (403, 404):
                     raise
         reply = await self._peer.call("POST", "/v1/completions", CompletionResponse, completion_request(request))
         self._has_token_api = False
