@@ -66,7 +66,7 @@ def show(name: str, sizes: list[int], seconds: list[float], pauses: list[float],
     bare = bare_copy(size)
     share = f"1/{whole / max(sizes):.0f}"
     print(
-        f"| {name} | {size / 1e6:.1f} | {share} | {took:.2f} | {median(pauses):.2f} | {bare:.3f} | {took / bare:.0f}x |"
+        f"| {name} | {size / 1e6:.1f} | {share} | {took:.2f} | {median(pauses):.2f} | {bare:.4f} | {took / bare:.0f}x |"
     )
 
 

@@ -113,3 +113,15 @@ def test_gradient_that_is_not_finite_is_not_applied():
     with pytest.raises(TrainingError, match="not finite"):
         learner_for(module).step(1, [sampled_by(module, [5], [6], rl_weights=1.0, advantages=1e300)])
     assert unchanged(module, tiny_module().state_dict())
+
+
+def test_small_steps_add_up_under_a_bfloat16_policy_while_the_model_is_what_is_served():
+    module = tiny_module(num_hidden_layers=1)
+    recipe = load_recipe("quickstart", ["optim={lr=1e-4, schedule='constant', weight_decay=0.0}", "steps=60"])
+    learner, norm = Learner(CausalModel(module), recipe, "BF16"), module.model.norm.weight
+    moved = []
+    for step in range(1, 61):
+        learner.step(step, [make_sample([5, 6], [7], ce_weights=1.0)])
+        assert all(torch.equal(each, each.bfloat16().float()) for each in module.parameters())
+        moved.append((norm - 1).abs().max().item())
+    assert moved[10] == 0 < moved[-1]  # half of bfloat16's spacing below 1 is 20 such steps

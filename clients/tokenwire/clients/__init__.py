@@ -3,6 +3,16 @@
 from tokenwire.clients._inference import Completion, InferenceClient
 from tokenwire.clients._pool import PolicyPool
 from tokenwire.clients._render import RenderClient
-from tokenwire.clients._weights import Push, WeightsClient
+from tokenwire.clients._snapshot import Snapshot
+from tokenwire.clients._weights import Push, Transport, WeightsClient
 
-__all__ = ["Completion", "InferenceClient", "PolicyPool", "Push", "RenderClient", "WeightsClient"]
+__all__ = [
+    "Completion",
+    "InferenceClient",
+    "PolicyPool",
+    "Push",
+    "RenderClient",
+    "Snapshot",
+    "Transport",
+    "WeightsClient",
+]

@@ -29,7 +29,6 @@ from tokenwire.core import (
 )
 from tokenwire.core._access import check_url
 from tokenwire.core._tasks import gather
-from tokenwire.core._weights_api import CLAIM_SECONDS
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -38,8 +37,6 @@ _HEARTBEAT_SECONDS = 1.0
 _LOOKUP_SECONDS = 2.0
 _LOADING_SECONDS = 1800.0
 _SPARE_TRIES = 3
-_FIRST_LOOKS = 8
-_PASSING = (408, 409, 425, 429)
 
 
 class PolicyPool:
@@ -76,7 +73,7 @@ class PolicyPool:
         try:
             await self._look_up()
             self._spawn(self._keep_looking())
-            await self._until(lambda: all(each.state or each.error for each in self._replicas) and bool(self.alive))
+            await self._until(lambda: all(each.alive or each.error for each in self._replicas) and bool(self.alive))
         except BaseException:
             await self.aclose()
             raise
@@ -92,15 +89,13 @@ class PolicyPool:
         await asyncio.gather(*tasks, return_exceptions=True)
         with suppress(TimeoutError):  # a claim that is not released lapses
             async with asyncio.timeout(1):
-                await asyncio.gather(
-                    *(each.heart._claim(self._run, "DELETE") for each in alive), return_exceptions=True
-                )
+                await asyncio.gather(*(each.heart.release(self._run) for each in alive), return_exceptions=True)
         for replica in self._replicas:
             await replica.aclose()
 
     @property
     def alive(self) -> list[Replica]:
-        return [replica for replica in self._replicas if replica.state]
+        return [replica for replica in self._replicas if replica.alive]
 
     @property
     def in_sync(self) -> list[Replica]:
@@ -151,9 +146,7 @@ class PolicyPool:
             try:
                 return await replica.guard(call(replica))
             except ServiceError as error:
-                if not _may_pass(error):
-                    raise
-                self._lose(replica, error)
+                replica.lose(error)
                 tries += 1
                 if tries > len(self._replicas) + _SPARE_TRIES:
                     raise MismatchError(str(error)) if isinstance(error, _StaleError) else error from None
@@ -164,7 +157,7 @@ class PolicyPool:
         started = hopeful = time.monotonic()
         while not (self._fatal or condition()):
             now = time.monotonic()
-            unheard = any(not (each.state or each.error) for each in self._replicas)
+            unheard = any(not (each.alive or each.error) for each in self._replicas)
             busy = any(each.loading or (each.pushing and not each.error) for each in self._replicas)
             if (busy or unheard) and now - started < _LOADING_SECONDS:
                 hopeful = now
@@ -187,7 +180,7 @@ class PolicyPool:
         return [push for task in running if not task.cancelled() and (push := task.result())]
 
     def _catch_up(self, replica: Replica) -> None:
-        if replica.state and self._version and replica.version != self._version and not replica.pushing:
+        if replica.alive and self._version and replica.version != self._version and not replica.pushing:
             replica.pushing = self._spawn(self._push(replica, self._version))
 
     async def _push(self, replica: Replica, version: str) -> Push | None:
@@ -195,14 +188,12 @@ class PolicyPool:
             info = await replica.weights.info()
             if (info.version, info.digest) == (version, self._snapshot.digest):
                 return None
-            return await replica.weights._send(self._snapshot, version, info.base, self._transport(replica.weights))
+            return await replica.weights.send(self._snapshot, version, info.base, self._transport(replica.weights))
 
         try:
             push = await replica.guard(send())
         except ServiceError as error:
-            if not _may_pass(error):
-                raise
-            self._lose(replica, error)
+            replica.lose(error)
             return None
         finally:
             replica.pushing = None
@@ -212,38 +203,19 @@ class PolicyPool:
         return push
 
     async def _watch(self, replica: Replica) -> None:
-        """The heartbeat. It holds the claim, and finds deaths, hangs and restarts between requests."""
-        started, instances = time.monotonic(), list[str]()
+        """The heartbeat holds the claim, and finds deaths, hangs and restarts between requests."""
         while True:
             try:
-                for _ in range(1 if instances else _FIRST_LOOKS):
-                    state = await replica.heart._claim(self._run)
-                    if state.instance in instances[:-1]:  # a server that has restarted never comes back
-                        raise InputError(_SHARED_ADDRESS.format(replica.url), param="policy.urls")
-                    if instances and state.instance != instances[-1]:
-                        self._lose(replica, ServiceError(f"The policy server at {replica.url} has restarted."))
-                    if state.instance not in instances:
-                        instances.append(state.instance)
-                if twin := next(
-                    (each for each in self.alive if _is(each, state.instance) and each is not replica), None
-                ):
-                    raise ServiceError(f"The policy server at {replica.url} is the one at {twin.url}.")
-                replica.state = state
+                state = await replica.beat(self._run)
+                for other in self.alive:
+                    if other is not replica and other.instance == state.instance:
+                        raise ServiceError(f"The policy server at {replica.url} is the one at {other.url}.")
+                replica.alive = True
                 self._catch_up(replica)
             except ServiceError as error:
-                # The claim of a trainer that was killed has yet to lapse.
-                if error.status == 423 and not instances and time.monotonic() - started < CLAIM_SECONDS + 1:
-                    error.status = 425
-                if not _may_pass(error):
-                    raise
-                self._lose(replica, error)
+                replica.lose(error)
             self._changed.set()
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-
-    def _lose(self, replica: Replica, error: ServiceError) -> None:
-        if replica.version or (replica.error is None and error.status != 425):
-            log.warning("left out until it is back: %s", error)
-        replica.lose(error)
 
     async def _keep_looking(self) -> None:
         while True:
@@ -277,20 +249,5 @@ class PolicyPool:
         return task
 
 
-_SHARED_ADDRESS = (
-    "Several policy servers answer at {}, so a push would reach only one of them. "
-    "List each in policy.urls, or use a name that resolves to all, such as a headless Service's."
-)
-
-
 class _StaleError(ServiceError):
     pass
-
-
-def _is(replica: Replica, instance: str) -> bool:
-    return replica.state is not None and replica.state.instance == instance
-
-
-def _may_pass(error: ServiceError) -> bool:
-    """A refusal is the request's fault, or the operator's, and would be the same anywhere."""
-    return error.status is None or error.status >= 500 or error.status in _PASSING

@@ -1,6 +1,8 @@
 """One policy server, as a pool keeps track of it."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -8,16 +10,20 @@ import httpx
 
 from tokenwire.clients._model import ModelClient
 from tokenwire.clients._weights import Push, WeightsClient
-from tokenwire.core import ServiceError
-from tokenwire.core._weights_api import ServerState
+from tokenwire.core import InputError, ServiceError
+from tokenwire.core._weights_api import CLAIM_SECONDS, ServerState
 
+log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
 HEARTBEAT_DEADLINE = 20.0
+_FIRST_LOOKS = 8
+_CLAIMED, _TOO_EARLY = 423, 425
+_PASSING = (408, 409, _TOO_EARLY, 429)
 
 
 class Replica:
-    """`state` is its last heartbeat's, and None while it is left out. `version` is what it was shown to serve."""
+    """It is not `alive` while it is left out. `version` is what it was shown to serve."""
 
     def __init__(self, url: str, name: str, *, api_key: str | None, timeout: float, concurrency: int) -> None:
         """`name` is the URL that `url` was found behind."""
@@ -28,16 +34,22 @@ class Replica:
         # A new connection each time, so that a load balancer shows itself by the servers that answer.
         fresh = host | {"Connection": "close"}
         self.heart = WeightsClient(url, api_key=api_key, timeout=min(timeout, HEARTBEAT_DEADLINE), headers=fresh)
-        self.state: ServerState | None = None
+        self.alive = False
         self.version: str | None = None
         self.error: ServiceError | None = None
         self.load = 0
         self.pushing: asyncio.Task[Push | None] | None = None
         self._work: set[asyncio.Task[Any]] = set()
+        self._instances: list[str] = []
+        self._first_refused: float | None = None
+
+    @property
+    def instance(self) -> str:
+        return self._instances[-1]
 
     @property
     def loading(self) -> bool:
-        return self.error is not None and self.error.status == 425
+        return self.error is not None and self.error.status == _TOO_EARLY
 
     async def guard(self, call: Coroutine[Any, Any, _Result]) -> _Result:
         """Runs a call that fails as soon as the replica is lost, and not at the call's own deadline."""
@@ -52,8 +64,38 @@ class Replica:
             raise self.error or ServiceError(f"The policy server at {self.url} was lost.")
         return task.result()
 
+    async def beat(self, run: str) -> ServerState:
+        for _ in range(1 if self._instances else _FIRST_LOOKS):
+            state = await self._claim(run)
+            if state.instance in self._instances[:-1]:  # a server that has restarted never comes back
+                raise InputError(
+                    f"Several policy servers answer at {self.url}, so a push would reach only one of them. List each "
+                    "in policy.urls, or use a name that resolves to all, such as a headless Service's.",
+                    param="policy.urls",
+                )
+            if state.instance not in self._instances:
+                if self.alive:
+                    self.lose(ServiceError(f"The policy server at {self.url} has restarted."))
+                self._instances.append(state.instance)
+        return state
+
+    async def _claim(self, run: str) -> ServerState:
+        try:
+            return await self.heart.claim(run)
+        except ServiceError as error:
+            if error.status == _CLAIMED and not self._instances:
+                self._first_refused = self._first_refused or time.monotonic()
+                if time.monotonic() - self._first_refused < CLAIM_SECONDS + 1:
+                    error.status = _TOO_EARLY  # it may be the claim of a trainer that was killed
+            raise
+
     def lose(self, error: ServiceError) -> None:
-        self.state, self.version, self.error = None, None, error
+        """Leaves it out. A refusal is raised instead: it is the request's fault or the operator's, and would recur."""
+        if error.status is not None and error.status < 500 and error.status not in _PASSING:
+            raise error
+        if self.version or (self.error is None and error.status != _TOO_EARLY):
+            log.warning("left out until it is back: %s", error)
+        self.alive, self.version, self.error = False, None, error
         for task in self._work:
             task.cancel()
 

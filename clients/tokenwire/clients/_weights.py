@@ -41,13 +41,20 @@ class WeightsClient(ServiceClient):
     async def info(self) -> WeightsInfo:
         return await self._call("GET", "/weights", WeightsInfo)
 
+    async def claim(self, run: str) -> ServerState:
+        """Keeps other runs' pushes out for 10 seconds."""
+        return await self._call("PUT", f"/weights/claims/{run}", ServerState)
+
+    async def release(self, run: str) -> None:
+        await self._call("DELETE", f"/weights/claims/{run}", ServerState)
+
     async def push(self, weights: Weights, *, version: str) -> Push:
         """Return once the server samples from exactly these weights. A push that fails can be repeated.
 
         The client keeps a copy in host memory, so that its next push can be a delta.
         """
         await asyncio.to_thread(self._snapshot.update, weights)
-        return await self._send(self._snapshot, version, (await self.info()).base, self)
+        return await self.send(self._snapshot, version, (await self.info()).base, self)
 
     async def stage(self, snapshot: Snapshot, version: str, *, delta: bool) -> int:
         async def body() -> AsyncIterator[bytes]:
@@ -58,15 +65,8 @@ class WeightsClient(ServiceClient):
         await self._peer.call("PUT", f"/weights/{version}", WeightsVersion, stream=body, size=size)
         return size
 
-    @cached_property
-    def _snapshot(self) -> Snapshot:
-        return Snapshot()
-
-    async def _claim(self, run: str, method: str = "PUT") -> ServerState:
-        return await self._call(method, f"/weights/claims/{run}", ServerState)
-
-    async def _send(self, snapshot: Snapshot, version: str, base: str | None, transport: Transport) -> Push:
-        """`base` is what the server last said that it holds."""
+    async def send(self, snapshot: Snapshot, version: str, base: str | None, transport: Transport) -> Push:
+        """`push` for a snapshot that several servers share. `base` is what this one last said that it holds."""
         if not re.fullmatch(VERSION_PATTERN, version):
             raise InputError(f"version {version!r} should be 1 to 128 letters, digits or `_.:-`.", param="version")
         started = time.perf_counter()
@@ -86,6 +86,10 @@ class WeightsClient(ServiceClient):
                 f"{snapshot.digest}, and serves {served.version} with {served.digest}."
             )
         return Push(size, time.perf_counter() - started, served.pause_seconds, delta)
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot()
 
     async def _call(self, method: str, path: str, reply: type[_State]) -> _State:
         try:

@@ -12,7 +12,7 @@ from tokenwire.core import InputError, PrefixTree, TensorSpec, Weights
 from tokenwire.core._engines import SAFETENSORS_DTYPES
 
 _DTYPE_NAMES = {getattr(torch, name): short for name, short in SAFETENSORS_DTYPES.items()}
-_DTYPES = {short: dtype for dtype, short in _DTYPE_NAMES.items()}
+TORCH_DTYPES = {short: dtype for dtype, short in _DTYPE_NAMES.items()}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 _LOADING = threading.Lock()  # transformers patches its own classes while it loads, and two loads undo each other
 
@@ -63,7 +63,7 @@ class CausalModel:
         }
 
         def read(name: str) -> memoryview:
-            tensor = parameters[name].detach().to(_DTYPES[specs[name].dtype]).cpu()
+            tensor = parameters[name].detach().to(TORCH_DTYPES[specs[name].dtype]).cpu()
             return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())
 
         return Weights(specs, read)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tokenwire.core import MismatchError, TrainingError
-from tokenwire.models._causal import CausalModel
+from tokenwire.models._causal import TORCH_DTYPES, CausalModel
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._trace import Sample
 from tokenwire.trainer._layout import Pick, micro_batches
@@ -29,21 +29,31 @@ class Update:
 
 
 class Learner:
+    """For a policy in 16 bits, the model holds the rounded weights that are served, and the optimizer float32 masters.
+
+    Small steps add up in the masters long before rounding lets them through, so the masters are another policy than
+    the one that samples: at a rate of 1e-6 they were 4e-2 from it in mismatch_kl after 7 steps.
+    """
+
     def __init__(self, model: CausalModel, recipe: Recipe, served_dtype: str = "F32") -> None:
         self._limit = recipe.policy.max_mismatch or _MISMATCH_LIMITS[served_dtype]
         self._model = model
         self._recipe = recipe
         self._parameters = list(model.module.parameters())
+        self._served = TORCH_DTYPES[served_dtype]
+        rounds = self._served != torch.float32
+        self._masters = [each.detach().clone() for each in self._parameters] if rounds else self._parameters
+        self._round()
         optim = recipe.optim
         self._optimizer = torch.optim.AdamW(
-            self._parameters, betas=(optim.beta1, optim.beta2), weight_decay=optim.weight_decay, fused=True
+            self._masters, betas=(optim.beta1, optim.beta2), weight_decay=optim.weight_decay, fused=True
         )
 
     def step(self, step: int, samples: Sequence[Sample]) -> Update:
         """The weights change only if the batch has something to learn from, and passes the checks."""
         picks: list[Pick] = [(sample, positions) for sample in samples if (positions := sample.trained_positions())]
         lr = self._recipe.optim.lr_at(step, self._recipe.steps)
-        self._optimizer.zero_grad()
+        self._model.module.zero_grad()
         if picks:
             total, mismatch, tree_tokens = self.accumulate(picks)
         else:
@@ -82,5 +92,15 @@ class Learner:
             raise TrainingError(f"Step {step}: the gradient is not finite, and was not applied. Lower optim.lr.")
         for group in self._optimizer.param_groups:
             group["lr"] = lr
+        for master, parameter in zip(self._masters, self._parameters, strict=True):
+            master.grad = parameter.grad
         self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._round()
         return grad_norm
+
+    @torch.no_grad()
+    def _round(self) -> None:
+        if self._masters is not self._parameters:
+            for master, parameter in zip(self._masters, self._parameters, strict=True):
+                parameter.copy_(master.to(self._served))

@@ -41,7 +41,7 @@ async def train(recipe: Recipe, files: Path, folder: RunFolder, client: Inferenc
         seed=recipe.seed,
     )
     learner = Learner(model, recipe, served.dtype)
-    read_back = ReadBack(model, policy, served.dtype, served.context, folder.run_id)
+    read_back = ReadBack(model, policy, served, recipe.policy.max_mismatch)
     proved = await read_back.prove(versions.name(0))
     say(f"a push reads back right from {proved} of {len(policy.alive)} policy servers, in {served.dtype}")
     report = Reporter(folder, recipe.steps)

@@ -6,7 +6,9 @@ some columns of every matrix, which needs no copy and undoes itself exactly.
 """
 
 import asyncio
+import math
 import random
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,6 +21,7 @@ from tokenwire.clients._replica import Replica
 from tokenwire.core import MismatchError, PrefixTree, SamplingParams, ServiceError
 from tokenwire.core._tasks import gather
 from tokenwire.models._causal import CausalModel
+from tokenwire.trainer._checks import Served
 
 _COLUMNS = (..., slice(None, None, 16))
 _PROMPT_TOKENS = 300  # two of vLLM's largest cache blocks, and some
@@ -28,9 +31,11 @@ _NOISE = {"F32": 2e-3, "F16": 0.1, "BF16": 0.4}
 
 
 class ReadBack:
-    def __init__(self, model: CausalModel, pool: PolicyPool, dtype: str, context: int | None, salt: str) -> None:
-        self._model, self._pool, self._dtype, self._salt = model, pool, dtype, salt
-        length = min(_PROMPT_TOKENS, (context or 2**30) - _SAMPLING.max_tokens)
+    def __init__(self, model: CausalModel, pool: PolicyPool, served: Served, max_mismatch: float | None) -> None:
+        self._model, self._pool, self._dtype = model, pool, served.dtype
+        self._salt = secrets.token_hex(8)
+        self._noise = max(_NOISE[served.dtype], math.sqrt(2 * (max_mismatch or 0)))  # mismatch_kl is half its square
+        length = min(_PROMPT_TOKENS, (served.context or 2**30) - _SAMPLING.max_tokens)
         self._prompt = random.Random(0).choices(range(min(model.config.vocab_size, 20_000)), k=length)
         self._last: dict[Replica, Sampled] = {}
 
@@ -74,7 +79,7 @@ class ReadBack:
 
     async def _fault(self, replica: Replica, sample: Sampled) -> str | None:
         errors = await asyncio.to_thread(self._errors, sample)
-        likeliest, noise = min(errors, key=errors.__getitem__), _NOISE[self._dtype]
+        likeliest, noise = min(errors, key=errors.__getitem__), self._noise
         if errors["right"] < noise and errors[likeliest] > errors["right"] / 2:
             return None
         evidence = f"Its logprobs are {errors['right']:.2g} from the trainer's, on average."
@@ -84,12 +89,15 @@ class ReadBack:
             )
         if likeliest == "old head" and errors[likeliest] < noise:
             return f"has a stale output head: it took the pushed weights, but not for its tied lm_head. {evidence}"
-        for fresh in (await self._sample([replica], salt=f"-{random.getrandbits(32)}")).values():
+        for fresh in (await self._sample([replica], salt=secrets.token_hex(8))).values():
             if (await asyncio.to_thread(self._errors, fresh))["right"] < noise:
                 return f"has a stale prefix cache: after a push it reuses what the old weights computed. {evidence}"
         if (last := self._last.get(replica)) and _distance(last.logprobs, sample.logprobs) < noise:
             return f"has ignored a push: it acknowledged new weights, and samples as it did before. {evidence}"
-        return f"does not compute what the trainer does. {evidence} It has another model config, or took only a part."
+        return (
+            f"does not compute what the trainer does. {evidence} It has another model config, or took only a part "
+            "of the push. If this is rounding, raise policy.max_mismatch."
+        )
 
     @torch.no_grad()
     def _errors(self, sample: Sampled) -> dict[str, float]:
