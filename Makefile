@@ -9,7 +9,7 @@ run: $(VENV)/.local
 	$(BIN)/tokenwire run $(RECIPE) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -18,6 +18,9 @@ from tokenwire.trainer._loop import train
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.pop("TOKENWIRE_API_KEY", None)
+# The tests run side by side, and tiny models gain nothing from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 def from_hub(name, *, weights, hint=""):

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 from unittest.mock import patch
@@ -46,8 +47,11 @@ def from_wheel(requirement, member, cache):
     folder = cache.mkdir(requirement)
     if not list(folder.glob("*.whl")):
         command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--retries=1"]
-        if subprocess.run([*command, "--dest", folder, requirement], capture_output=True).returncode:
-            unavailable(f"{requirement} cannot be downloaded")
+        with tempfile.TemporaryDirectory(dir=folder) as partial:  # another test process may be reading
+            if subprocess.run([*command, "--dest", partial, requirement], capture_output=True).returncode:
+                unavailable(f"{requirement} cannot be downloaded")
+            (download,) = Path(partial).iterdir()
+            download.replace(folder / download.name)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         return wheel.read(member)
 

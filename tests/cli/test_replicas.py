@@ -1,6 +1,5 @@
 """`tokenwire train` against real policy processes that are killed."""
 
-import os
 import subprocess
 from contextlib import ExitStack
 
@@ -34,7 +33,7 @@ def train(stack, undecided, render_url, tmp_path):
             f"--out={tmp_path / out}",
         ]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        process = stack.enter_context(subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes))
+        process = stack.enter_context(subprocess.Popen(command, **pipes))
         stack.callback(process.kill)
         return process
 
@@ -43,9 +42,9 @@ def train(stack, undecided, render_url, tmp_path):
 
 @pytest.fixture
 def serve(stack, undecided):
-    def serve(url=None):
+    def serve(url=None, wait=False):
         port = url and httpx.URL(url).port
-        return stack.enter_context(model_server("policy", undecided, port=port, wait=False, OMP_NUM_THREADS="1"))
+        return stack.enter_context(model_server("policy", undecided, port=port, wait=wait))
 
     return serve
 
@@ -66,11 +65,7 @@ def sound(rows):
 
 
 def test_one_of_two_replicas_is_killed_and_restarted_at_no_cost(train, serve, tmp_path):
-    (first, first_url), (second, second_url) = serve(), serve()
-    assert all(
-        httpx.Client(transport=httpx.HTTPTransport(retries=8)).get(f"{url}/weights", timeout=120).is_success
-        for url in (first_url, second_url)
-    )
+    (first, first_url), (second, second_url) = serve(wait=True), serve(wait=True)
     trainer = train([first_url, second_url], "steps=100000", "optim.lr=3e-4")
     until(trainer, "     3/")
     first.kill()

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from tests.support import free_port, serving, tiny_module
+from tests.support import free_port, plain_logprobs, serving, tiny_module
 from tokenwire.clients import PolicyPool, WeightsClient, _peer, _pool, _replica
 from tokenwire.core import InputError, MismatchError, SamplingParams, ServiceError, ServiceTimeoutError
 from tokenwire.models._causal import CausalModel
@@ -147,6 +147,8 @@ async def test_rollout_of_other_weights_is_never_returned(start):
         await meddler.push(weights(1), version="run:meddled")
         (sample,) = await pool.sample([5], ONE, None)
         assert (sample.weight_versions[0].version, server.sampled) == ("run:3", 2)
+        await meddler.push(weights(1), version="run:meddled")
+        assert (await pool.score([5, 6], None))[1:] == pytest.approx(plain_logprobs(tiny_module(), [5, 6]), abs=1e-4)
 
 
 async def test_server_that_always_stamps_another_version_stops_the_run(start, monkeypatch):
@@ -185,7 +187,7 @@ async def test_work_of_a_replica_that_fails_is_redone_elsewhere(start, monkeypat
 )
 async def test_only_server_that_keeps_failing_is_named_within_the_budget(start, fault, message):
     server = start()
-    async with PolicyPool([server.url], run="run", timeout=1, patience=0.5) as pool:
+    async with PolicyPool([server.url], run="run", timeout=2, patience=1) as pool:
         await pool.publish(weights(), version="run:0")
         server.fault = fault
         with pytest.raises(ServiceError, match=f"{server.url} .*{message}"):

@@ -2,8 +2,8 @@ import pytest
 import safetensors.torch
 
 from tests.support import tiny_module
+from tokenwire.clients import Snapshot
 from tokenwire.core import InputError
-from tokenwire.core._weights_api import encode_header
 from tokenwire.models._causal import CausalModel
 
 
@@ -36,6 +36,8 @@ def test_checkpoint_that_lacks_a_tensor_is_refused_and_not_filled_at_random(tmp_
 def test_streamed_weights_are_a_file_that_safetensors_reads():
     module = tiny_module()
     weights = CausalModel(module).weights()
-    tensors = safetensors.torch.load(encode_header(weights.specs) + b"".join(map(weights.read, weights.specs)))
+    snapshot = Snapshot()
+    snapshot.update(weights)
+    tensors = safetensors.torch.load(b"".join(snapshot.file(delta=False)[0]))
     assert tensors.keys() == dict(module.named_parameters()).keys()
     assert all(tensors[name].equal(parameter) for name, parameter in module.named_parameters())

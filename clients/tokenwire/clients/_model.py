@@ -50,8 +50,12 @@ class ModelClient(ServiceClient):
         return [self._checked(prompt_ids, choice) for choice in choices]
 
     async def score(self, token_ids: Sequence[int], cache_salt: str | None) -> list[float]:
-        params = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        positions = (await self._generate(token_ids, params, cache_salt)).prompt_logprobs or []
+        return (await self.stamped_score(token_ids, cache_salt))[0]
+
+    async def stamped_score(self, token_ids: Sequence[int], cache_salt: str | None) -> tuple[list[float], set[str]]:
+        """With the versions of the weights that scored."""
+        reply = await self._generate(token_ids, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}, cache_salt)
+        positions = reply.prompt_logprobs or []
         if len(positions) != len(token_ids):
             raise self._peer.nonsense(f"scores {len(positions)} of {len(token_ids)} tokens.")
         scores = [0.0]
@@ -59,7 +63,7 @@ class ModelClient(ServiceClient):
             if not entries or token not in entries:
                 raise self._peer.nonsense(f"has no logprob for token {token} at position {len(scores)}.")
             scores.append(entries[token].logprob)
-        return scores
+        return scores, {span.version for choice in reply.choices for span in choice.weight_versions}
 
     async def _generate(self, token_ids: Sequence[int], params: object, cache_salt: str | None) -> GenerateResponse:
         card = await self.card()

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from tokenwire.clients._addresses import addresses
-from tokenwire.clients._model import Sampled
+from tokenwire.clients._model import ModelClient, Sampled
 from tokenwire.clients._replica import Replica
 from tokenwire.clients._snapshot import Snapshot
 from tokenwire.clients._weights import Push, Transport, WeightsClient
@@ -73,7 +73,7 @@ class PolicyPool:
         try:
             await self._look_up()
             self._spawn(self._keep_looking())
-            await self._until(lambda: all(each.alive or each.error for each in self._replicas) and bool(self.alive))
+            await self.wait_ready()
         except BaseException:
             await self.aclose()
             raise
@@ -92,6 +92,10 @@ class PolicyPool:
                 await asyncio.gather(*(each.heart.release(self._run) for each in alive), return_exceptions=True)
         for replica in self._replicas:
             await replica.aclose()
+
+    async def wait_ready(self) -> None:
+        """Returns once every replica has been tried, and at least one is alive."""
+        await self._until(lambda: all(each.alive or each.error for each in self._replicas) and bool(self.alive))
 
     @property
     def alive(self) -> list[Replica]:
@@ -121,30 +125,33 @@ class PolicyPool:
     ) -> list[Sampled]:
         """From the least loaded replica. Only tokens stamped with the published version are ever returned."""
 
-        async def call(replica: Replica) -> list[Sampled]:
-            version = replica.version
-            samples = await replica.model.sample(prompt_ids, sampling, cache_salt)
-            stamps = {span.version for sample in samples for span in sample.weight_versions}
-            if wrong := stamps - {version, self._version}:
-                raise _StaleError(
-                    f"The policy server at {replica.url} sampled from weights {', '.join(sorted(wrong))}, but this "
-                    f"run last pushed {version}. It has restarted, or several servers share its address."
-                )
-            return samples
+        async def call(model: ModelClient) -> tuple[list[Sampled], set[str]]:
+            samples = await model.sample(prompt_ids, sampling, cache_salt)
+            return samples, {span.version for sample in samples for span in sample.weight_versions}
 
         return await self._dispatch(call, sampling.n)
 
     async def score(self, token_ids: Sequence[int], cache_salt: str | None) -> list[float]:
-        return await self._dispatch(lambda replica: replica.model.score(token_ids, cache_salt), 1)
+        return await self._dispatch(lambda model: model.stamped_score(token_ids, cache_salt), 1)
 
-    async def _dispatch(self, call: Callable[[Replica], Coroutine[Any, Any, _Result]], load: int) -> _Result:
+    async def _dispatch(
+        self, call: Callable[[ModelClient], Coroutine[Any, Any, tuple[_Result, set[str]]]], load: int
+    ) -> _Result:
+        """`call` gives its result, and the versions that are stamped on it."""
         tries = 0
         while True:
             await self._until(lambda: bool(self.in_sync))
             replica = min(self.in_sync, key=lambda each: each.load)
             replica.load += load
             try:
-                return await replica.guard(call(replica))
+                version = replica.version
+                result, stamps = await replica.guard(call(replica.model))
+                if wrong := stamps - {version, self._version}:
+                    raise _StaleError(
+                        f"The policy server at {replica.url} sampled from weights {', '.join(sorted(wrong))}, but this "
+                        f"run last pushed {version}. It has restarted, or several servers share its address."
+                    )
+                return result
             except ServiceError as error:
                 replica.lose(error)
                 tries += 1
@@ -158,10 +165,9 @@ class PolicyPool:
         while not (self._fatal or condition()):
             now = time.monotonic()
             unheard = any(not (each.alive or each.error) for each in self._replicas)
-            busy = any(each.loading or (each.pushing and not each.error) for each in self._replicas)
-            if (busy or unheard) and now - started < _LOADING_SECONDS:
+            if (unheard or any(each.loading for each in self._replicas)) and now - started < _LOADING_SECONDS:
                 hopeful = now
-            elif now - hopeful >= self._patience:
+            elif now - hopeful >= self._patience and not any(each.pushing for each in self._replicas):
                 causes = "".join(
                     f"\n{each.error or f'{each.url} has no weights of this run.'}" for each in self._replicas
                 )

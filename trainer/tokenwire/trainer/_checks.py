@@ -36,6 +36,7 @@ def check_render(recipe: Recipe, files: Path, client: InferenceClient) -> None:
 
 async def check_policy(recipe: Recipe, model: CausalModel, client: InferenceClient, pool: PolicyPool) -> Served:
     """A model's name proves nothing, since it may be a folder's. So this goes by tensors and by vocabulary."""
+    await pool.wait_ready()
     dtypes, contexts = {}, []
     for replica in pool.alive:
         card, tensors = await replica.model.card(), (await replica.weights.info()).tensors
