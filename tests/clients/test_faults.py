@@ -82,6 +82,9 @@ async def test_every_sampling_field_is_sent():
         (lambda choices: choices[0].update(VLLM["generate_during_pause_abort"]["choices"][0]), "'abort'"),
         (lambda choices: choices[0]["logprobs"]["content"].pop(), "a logprob for each"),
         (lambda choices: choices[0]["weight_versions"][0].update(end=2), "a weight version for each"),
+        (lambda choices: choices[0].update(sampling_mask=[]), "a sampling mask for 0 of 3"),
+        (lambda choices: choices[0].update(sampling_mask=[[504], [3575]]), "a sampling mask for 2 of 3"),
+        (lambda choices: choices[0].update(sampling_mask=[[504], [504], [282]]), "3575 at position 1, outside"),
     ],
 )
 async def test_incomplete_reply_is_an_error(damage, message):
@@ -89,6 +92,13 @@ async def test_incomplete_reply_is_an_error(damage, message):
     damage(reply["choices"])
     with pytest.raises(ServiceError, match=message):
         await ModelClient(URL, transport=scripted(VLLM["models"], reply)[0]).sample([1], SamplingParams(n=2), None)
+
+
+async def test_sampling_mask_is_passed_on_and_a_missing_one_is_none():
+    reply, mask = copy.deepcopy(VLLM["generate_n2"]), [[7, 504], [3575], [282, 300]]
+    reply["choices"][0]["sampling_mask"] = mask
+    client = ModelClient(URL, transport=scripted(VLLM["models"], reply)[0])
+    assert [sample.sampling_mask for sample in await client.sample([1], SamplingParams(n=2), None)] == [mask, None]
 
 
 async def test_scores_are_read_by_id_and_a_missing_one_never_becomes_zero():

@@ -12,13 +12,17 @@ from tokenwire.core._validation import validate
 
 @dataclass(frozen=True, kw_only=True)
 class Sampled:
-    """`completion_ids` include the stop token. `logprobs` are theirs, after temperature."""
+    """`completion_ids` include the stop token. `logprobs` are theirs, after temperature, top-k and top-p.
+
+    `sampling_mask` has, for each of them, the ids that top-k and top-p kept. It is None if the server sent none.
+    """
 
     prompt_ids: list[int]
     completion_ids: list[int]
     logprobs: list[float]
     weight_versions: list[VersionSpan]
     finish_reason: str
+    sampling_mask: list[list[int]] | None = None
 
 
 class ModelClient(ServiceClient):
@@ -97,10 +101,17 @@ class ModelClient(ServiceClient):
         stamped = [index for span in choice.weight_versions for index in range(span.start, span.end)]
         if stamped != list(range(len(choice.token_ids))):
             raise self._peer.nonsense("does not have a weight version for each sampled token.")
+        if (mask := choice.sampling_mask) is not None:
+            if len(mask) != len(choice.token_ids):
+                raise self._peer.nonsense(f"has a sampling mask for {len(mask)} of {len(choice.token_ids)} tokens.")
+            for position, (token, kept) in enumerate(zip(choice.token_ids, mask, strict=True)):
+                if token not in kept:
+                    raise self._peer.nonsense(f"has token {token} at position {position}, outside its sampling mask.")
         return Sampled(
             prompt_ids=list(prompt_ids),
             completion_ids=choice.token_ids,
             logprobs=[entry.logprob for entry in entries],
             weight_versions=choice.weight_versions,
             finish_reason=choice.finish_reason,
+            sampling_mask=mask,
         )

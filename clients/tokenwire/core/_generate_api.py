@@ -77,6 +77,9 @@ class Choice(BaseModel):
     token_ids: list[int]
     weight_versions: list[VersionSpan]
     logprobs: ChoiceLogprobs | None = None
+    sampling_mask: list[list[int]] | None = Field(
+        default=None, description="For each sampled token, the ids that top-k and top-p kept at its position."
+    )
 
 
 class Usage(BaseModel):

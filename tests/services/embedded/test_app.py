@@ -24,6 +24,21 @@ async def test_concurrent_requests_are_batched(render_url, policy_url):
     assert passes(policy_url) < sum(len(reply.completion_ids) for (reply,) in replies) / 2
 
 
+@pytest.mark.parametrize("top_p", [1.0, 0.6])
+async def test_mask_has_the_likeliest_tokens_and_logprobs_are_normalized_over_it(render_url, policy_url, top_p):
+    params = SamplingParams(n=3, max_tokens=5, temperature=0.7, top_k=8, top_p=top_p, seed=0, ignore_eos=True)
+    async with InferenceClient(render_url, policy_url) as client:
+        completions = await client.sample([5, 6], params)
+    for each in completions:
+        with torch.no_grad():
+            rows = tiny_module()(torch.tensor([[5, 6, *each.completion_ids]])).logits[0, 1:-1] / 0.7
+        for row, token, logprob, kept in zip(rows, each.completion_ids, each.logprobs, each.sampling_mask, strict=True):
+            top = row.topk(8)
+            size = 1 + int((top.values.softmax(-1).cumsum(0)[:-1] < top_p).sum())
+            assert kept == sorted(top.indices[:size].tolist())
+            assert logprob == pytest.approx(float(row[token] - row[kept].logsumexp(0)), abs=1e-4)
+
+
 def test_unknown_field_is_refused_where_vllm_would_ignore_it(policy_url):
     body = {"token_ids": [1], "sampling_params": {"temprature": 0}}
     response = httpx.post(f"{policy_url}/inference/v1/generate", json=body)

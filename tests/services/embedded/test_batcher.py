@@ -134,6 +134,10 @@ def test_sampling_ends_at_the_end_token_a_stop_token_or_the_context(batcher):
         ({"temperature": 0.5}, [25 / 38, 9 / 38, 4 / 38]),
         ({"top_k": 2}, [0.625, 0.375, 0]),
         ({"top_p": 0.7}, [0.625, 0.375, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [1, 0, 0]),  # top-p before top-k would keep two
+        ({"temperature": 0.5, "top_p": 0.6}, [1, 0, 0]),  # and so would top-p before temperature
+        ({"top_p": 1e-300}, [1, 0, 0]),
+        ({"top_k": 4}, [0.5, 0.3, 0.2]),
     ],
 )
 def test_tokens_are_drawn_as_often_as_their_logprobs_say(settings, expected):
@@ -141,3 +145,15 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(settings, expected):
     counts = Counter(distribution.draw(rng) for _ in range(20_000))
     assert [counts[token] / 20_000 for token in range(3)] == pytest.approx(expected, abs=0.01)
     assert np.exp([distribution.describe(token, 0)[0].logprob for token in range(3)]) == pytest.approx(expected)
+    assert distribution.kept == [token for token in range(3) if expected[token]]
+
+
+def test_tokens_that_tie_with_the_kth_are_kept():
+    assert Distribution(torch.tensor([0.2, 0.1, 0.5, 0.2]).log(), top_k=2).kept == [0, 2, 3]
+
+
+@pytest.mark.parametrize("params", [{}, {"top_k": -1}, {"top_p": 0.5}, {"top_k": 2, "temperature": 0}])
+def test_request_that_is_greedy_or_has_no_top_k_gets_no_mask(batcher, params):
+    (stream,) = submit(batcher, PROMPT, max_tokens=2, **params)
+    drain(batcher)
+    assert stream.choice.sampling_mask is None

@@ -34,6 +34,11 @@ class Distribution:
         return [self._entry(each) for each in dict.fromkeys([token, *likeliest])]
 
     @cached_property
+    def kept(self) -> list[int]:
+        """The ids that the logprobs are normalized over, in ascending order."""
+        return np.flatnonzero(self._logprobs > -np.inf).tolist()
+
+    @cached_property
     def _probs(self) -> NDArray[np.float64]:
         return np.exp(self._logprobs, dtype=np.float64)
 
@@ -44,9 +49,11 @@ class Distribution:
 
 
 def _truncate(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
+    """As in vLLM without Triton: ties with the k-th token stay, and top-p is a share of what top-k has left."""
     if 0 < top_k < len(logits):
         logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
     if top_p < 1:
-        probs, order = logits.softmax(-1).sort(descending=True)
-        logits = logits.index_fill(0, order[probs.cumsum(0) - probs >= top_p], -torch.inf)
+        left = (logits > -torch.inf).nonzero()[:, 0]  # sorting a whole vocabulary takes milliseconds
+        probs, order = logits[left].softmax(-1).sort(descending=True)
+        logits = logits.index_fill(0, left[order[1:][probs.cumsum(0)[:-1] >= top_p]], -torch.inf)
     return logits

@@ -22,6 +22,8 @@ class Stream:
             token_ids=[],
             weight_versions=[],
             logprobs=None if self.params.logprobs is None else ChoiceLogprobs(content=[]),
+            # Without a top-k, each set could be most of the vocabulary.
+            sampling_mask=[] if self.params.temperature > 0 and self.params.top_k > 0 else None,
         )
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.path: list[int] = []
@@ -65,6 +67,8 @@ class Stream:
         if choice.logprobs is not None:
             entries = distribution.describe(token, self.params.logprobs or 0)
             choice.logprobs.content.append(SampledLogprob(**vars(entries[0]), top_logprobs=entries))
+        if choice.sampling_mask is not None:
+            choice.sampling_mask.append(distribution.kept)
         if token in self._eos_ids:
             choice.finish_reason = "stop"
         elif token in self.params.stop_token_ids:
