@@ -95,6 +95,7 @@ async def test_top_k_renormalizes_what_it_keeps(server, client):
     expected = dict(zip(top.indices.tolist(), top.values.log_softmax(-1).tolist(), strict=True))
     completions = await client.sample(IDS, SamplingParams(n=16, max_tokens=1, top_k=2, seed=0))
     assert {each.completion_ids[0]: each.logprobs[0] for each in completions} == pytest.approx(expected, abs=1e-4)
+    assert completions[0].sampling_mask == ([sorted(expected)] if server.engine == "embedded" else None)
 
 
 async def test_seed_repeats_and_a_stop_token_ends_the_output_and_is_part_of_it(client):

@@ -40,6 +40,10 @@ _Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.
 _Engine = Annotated[Engine, typer.Option(help="auto is vLLM where it and a GPU are present.")]
 _Dtype = Annotated[Precision, typer.Option(help="auto is the model's own for vLLM on a GPU, and otherwise float32.")]
 _Flags = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM FLAGS]", help="Passed on to `vllm serve`.")]
+_Mask = Annotated[
+    bool,
+    typer.Option("--sampling-mask", help="Have vLLM return the tokens that top-k and top-p kept, as embedded does."),
+]
 _Renderer = Annotated[
     str | None, typer.Option(metavar="NAME_OR_JSON", help="A family or a whole config. Default: inferred.")
 ]
@@ -88,6 +92,7 @@ def policy(
     flags: _Flags = None,
     engine: _Engine = Engine.AUTO,
     dtype: _Dtype = Precision.AUTO,
+    sampling_mask: _Mask = False,
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
     allow_no_key: _NoKey = False,
@@ -101,7 +106,7 @@ def policy(
             f"Anyone who reaches {host} could replace this policy's weights. "
             f"Set {API_KEY_VARIABLE}, or pass --allow-no-key."
         )
-    _listen(_model_server(model, engine, dtype, flags or [], frozen=False), host, port)
+    _listen(_model_server(model, engine, dtype, flags or [], frozen=False, sampling_mask=sampling_mask), host, port)
 
 
 @app.command()
@@ -117,7 +122,9 @@ def teacher(
     _listen(_model_server(model, engine, dtype, flags or [], frozen=True), host, port)
 
 
-def _model_server(model: str, engine: Engine, dtype: Precision, flags: list[str], *, frozen: bool) -> "FastAPI":
+def _model_server(
+    model: str, engine: Engine, dtype: Precision, flags: list[str], *, frozen: bool, sampling_mask: bool = False
+) -> "FastAPI":
     from tokenwire.core import InputError
     from tokenwire.core._access import resolve_key
     from tokenwire.services._hardware import pick_engine
@@ -127,7 +134,9 @@ def _model_server(model: str, engine: Engine, dtype: Precision, flags: list[str]
     if picked == "vllm":
         from tokenwire.services import vllm
 
-        return vllm.create_app(model, frozen=frozen, dtype=dtype.value, flags=flags, api_key=resolve_key())
+        return vllm.create_app(
+            model, frozen=frozen, dtype=dtype.value, sampling_mask=sampling_mask, flags=flags, api_key=resolve_key()
+        )
     if flags:
         raise InputError(f"{flags[0]} is for vLLM, but {why}. Leave it out, or pass --engine vllm.")
     from tokenwire.services import embedded

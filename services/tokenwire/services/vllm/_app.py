@@ -18,17 +18,26 @@ from tokenwire.services._loader import Loader
 from tokenwire.services._model_routes import add_model_routes
 from tokenwire.services._weights import add_weights_routes
 from tokenwire.services.vllm._engine import VllmEngine
+from tokenwire.services.vllm._mask import mask_flag
 from tokenwire.services.vllm._process import VllmProcess
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
 def create_app(
-    model: str, *, frozen: bool = False, dtype: Dtype = "auto", flags: Sequence[str] = (), api_key: str | None = None
+    model: str,
+    *,
+    frozen: bool = False,
+    dtype: Dtype = "auto",
+    sampling_mask: bool = False,
+    flags: Sequence[str] = (),
+    api_key: str | None = None,
 ) -> FastAPI:
     """A policy server, or with `frozen` a teacher. `flags` go to `vllm serve`, which starts and stops with the app."""
     check_vllm_flags(flags)
     vllm_command()
+    if sampling_mask:
+        flags = [mask_flag(), *flags]
     process = VllmProcess()
     loader: Loader[VllmEngine] = Loader(
         lambda: VllmEngine(model, process, dtype, flags, frozen=frozen, fail=loader.fail), stop=process.stop

@@ -25,6 +25,7 @@ from tokenwire.services._errors import RefusalError
 from tokenwire.services._hardware import gpus, vllm_command
 from tokenwire.services._staging import Staging
 from tokenwire.services.vllm._command import arguments, environment
+from tokenwire.services.vllm._mask import for_masking_vllm
 from tokenwire.services.vllm._process import VllmProcess
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class VllmEngine:
         threading.Thread(target=lambda: fail(_ended(vllm.wait())), daemon=True).start()
 
         self.context: int = facts["context"]
+        self._masks: bool = facts["sampling_mask"]  # vLLM's word, since its flags have many spellings
         self.served = WeightsVersion(version="default", digest=None)
 
         def connect(limits: httpx.Limits) -> httpx.AsyncClient:
@@ -72,6 +74,8 @@ class VllmEngine:
             self._prepare_staging(shapes, facts, layout)
 
     async def generate(self, request: GenerateRequest) -> Response:
+        if self._masks:
+            request = for_masking_vllm(request)
         return await self._ask(self.connections, "POST", "/inference/v1/generate", json=request.model_dump())
 
     async def detokenize(self, ids: list[int]) -> Response:

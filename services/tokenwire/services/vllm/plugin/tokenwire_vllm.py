@@ -48,6 +48,7 @@ def _describe(config: Any) -> dict[str, Any]:
         "dtype": str(config.dtype).removeprefix("torch."),
         "context": config.max_model_len,
         "quantization": config.quantization,
+        "sampling_mask": config.return_sampling_mask,
         "tied": _is_tied(config),
     }
 
