@@ -34,7 +34,9 @@ def test_columns_that_differ_only_in_case_are_kept_apart(read):
     ("text", "complaint"),
     [
         (f'{A}\n{{"prompt": "cut"\n{B}', "line 2 starts a value that is not valid JSON"),
-        (f"[\n{A},\n{B} {B}\n]", "at line 3, column 17"),
+        (f"[\n{A},\n{B} {B}\n]", "at line 3, column 17, where it has '{"),
+        (f"[\n{A},\n]", "comma before .* at line"),
+        (f"{A}\n// more\n{B}", "remove the comment or code fence at line 2"),
         (f'{A}\n{{"prompt": "a", "prompt": "b"}}', "line 2 has the key 'prompt' twice"),
         (f'{{"data": [{A}, {{"prompt": [{{"role": "a", "role": "b"}}]}}]}}', "row 2 has the key 'role' twice"),
         (f'{A}\n{{"prompt": "b", "N": 2}}', "line 2 has 'N' where earlier rows have 'n'"),

@@ -45,11 +45,20 @@ def _documents(text: str, name: str) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise InputError(f"{where} starts a value that is not valid JSON: {cause}.") from None
+            raise InputError(f"{where} starts a value that is not valid JSON: {_cause(error)}.") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{where} cannot be read: {error}.") from None
         yield where, value
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    place = f"at line {error.lineno}, column {error.colno}"
+    if after.startswith(("#", "//", "/*", "```")):
+        return f"remove the comment or code fence {place}"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return f"remove the comma before the {after[0]} {place}"
+    return f"{error.msg.removesuffix(' at')} {place}" + (f", where it has {after!r}" if after else "")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _Repeat:
