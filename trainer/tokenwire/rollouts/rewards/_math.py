@@ -33,9 +33,9 @@ def _parse_answer(answer: str) -> list[Any]:
 
 
 def _parse_reply(reply: str) -> list[Any]:
-    # Without delimiters, math-verify would find only a number in a reply like x^2+1.
+    # Without delimiters, math-verify would find only a number in a reply like x^2+1 or (1, 2).
     is_bare_formula = re.fullmatch(r"(\\[a-zA-Z]++|[a-zA-Z](?![a-zA-Z])|[-+*/^_=(){}\[\].,\d ])+", reply.strip())
-    parsed: list[Any] = parse(_as_latex(reply) if is_bare_formula and re.search("[a-zA-Z]", reply) else reply)
+    parsed: list[Any] = parse(_as_latex(reply) if is_bare_formula and re.search(r"[a-zA-Z(\[]", reply) else reply)
     return parsed
 
 
