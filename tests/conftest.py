@@ -1,17 +1,18 @@
 import os
 import random
+from contextlib import AsyncExitStack
 
 import pytest
 import torch
 from hypothesis import settings
 
 from tests.support import SMOLLM2, save_model, serving, tiny_module, tiny_tokenizer, unavailable
-from tokenwire.clients import InferenceClient, PolicyPool
 from tokenwire.core import InputError
 from tokenwire.models._files import fetch
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded, render
+from tokenwire.trainer._connect import Addresses, connect
 from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._loop import train
 
@@ -83,14 +84,16 @@ def policy_url(tiny):
 def run(tmp_path, render_url, policy_url):
     """A short run of the loop in this process. Gives its folder."""
 
-    async def run(model, *overrides, out="run", urls=(policy_url,), api_key=None):
-        recipe = load_recipe("quickstart", [f"model={model}", "steps=3", "batch.prompts=4", *overrides])
-        folder = RunFolder(tmp_path / out, recipe)
-        async with (
-            PolicyPool(urls, run=folder.run_id, api_key=api_key) as pool,
-            InferenceClient(render_url, pool) as client,
-        ):
-            await train(recipe, model, folder, client, pool)
+    async def run(model, *overrides, out="run", urls=(policy_url,), api_key="", recipe="quickstart", render=render_url):
+        given = [f"model={model}", "steps=3", "batch.prompts=4", f"policy.urls={list(urls)}"]
+        recipe = load_recipe(recipe, [*given, *overrides])
+        sources, folder = recipe.sources(), RunFolder(tmp_path / out, recipe)
+        async with AsyncExitStack() as stack:
+            for source in sources:
+                stack.push_async_callback(source.environment.close)
+                await source.environment.start()
+            clients = await stack.enter_async_context(connect(recipe, Addresses(render, urls), folder.run_id, api_key))
+            await train(recipe, sources, model, folder, *clients)
         return folder.path
 
     return run

@@ -17,7 +17,7 @@ import torch
 import transformers
 import uvicorn
 
-from tokenwire.rollouts._trace import Sample
+from tokenwire.rollouts._sample import Sample
 from tokenwire.rollouts.environments._reverse import Reverse
 
 TOKENWIRE = [sys.executable, "-m", "tokenwire.cli"]

@@ -146,7 +146,7 @@ def test_check_prints_the_resolved_recipe():
         ("run quickstart --set renderer.enable_thinking=false", "renderer.enable_thinking is not an option of chatml"),
         ("run quickstart --set model=./absent", "neither a folder nor a hub name"),
         ("check quikstart", "Did you mean quickstart?"),
-        ("train quickstart", "has no URL for render or policy"),
+        ("train quickstart", "lacks render.url and policy.urls"),
         ("serve render --model m --renderer auto", "renderer.name cannot be 'auto'"),
         ("serve render --model ./absent --port 0", "neither a folder nor a hub name"),
         ("serve teacher --model m --engine vllm", "TOKENWIRE_VLLM names absent, which is not a command"),

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from tests.support import algorithm_cases, make_sample
 from tokenwire.recipe._training import DppoLoss, IcepopLoss, IpoLoss, LossConfig
-from tokenwire.rollouts._trace import Sample
+from tokenwire.rollouts._sample import Sample
 from tokenwire.trainer._layout import MicroBatch
 from tokenwire.trainer._loss import Tokens, loss, mismatch_kl
 

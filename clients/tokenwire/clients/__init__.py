@@ -4,6 +4,7 @@ from tokenwire.clients._inference import Completion, InferenceClient
 from tokenwire.clients._pool import PolicyPool
 from tokenwire.clients._render import RenderClient
 from tokenwire.clients._snapshot import Snapshot
+from tokenwire.clients._teacher import TeacherClient
 from tokenwire.clients._weights import Push, Transport, WeightsClient
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Push",
     "RenderClient",
     "Snapshot",
+    "TeacherClient",
     "Transport",
     "WeightsClient",
 ]

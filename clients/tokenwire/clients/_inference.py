@@ -10,12 +10,14 @@ from tokenwire.clients._base import ServiceClient
 from tokenwire.clients._model import ModelClient, Sampled
 from tokenwire.clients._pool import PolicyPool
 from tokenwire.clients._render import RenderClient
+from tokenwire.clients._teacher import TeacherClient
 from tokenwire.clients._vocabulary import check_vocabulary
 from tokenwire.core import (
     Bridged,
     Include,
     Message,
     ParsedMessage,
+    Rendered,
     RendererConfig,
     RenderInfo,
     SamplingParams,
@@ -37,13 +39,14 @@ class InferenceClient:
 
     `renderer` defaults to the render service's own. Either way it goes with every request, so a service that
     restarts with another default cannot change the ids. `timeout` is the deadline of one call, and
-    `concurrency` bounds the requests in flight to the model server. That may be a `PolicyPool` that is open.
+    `concurrency` bounds the requests in flight to the model server. That may be a `PolicyPool` that is open, or a
+    `TeacherClient`, which has its own key and deadline, and is closed with this client.
     """
 
     def __init__(
         self,
         render_url: str,
-        model_url: str | PolicyPool,
+        model_url: str | PolicyPool | TeacherClient,
         *,
         renderer: RendererConfig | None = None,
         api_key: str | None = None,
@@ -55,6 +58,7 @@ class InferenceClient:
         self._wanted = None if renderer is None else parse_renderer(renderer)
         self._ready_timeout = ready_timeout
         self._info: RenderInfo | None = None
+        self._context: int | None = None
         self._render = RenderClient(render_url, api_key=api_key, timeout=timeout, transport=transport)
         self._model = (
             ModelClient(model_url, api_key=api_key, timeout=timeout, concurrency=concurrency, transport=transport)
@@ -97,8 +101,17 @@ class InferenceClient:
 
         Do it before you score a student's ids with a teacher.
         """
-        servers = [self._model] if isinstance(self._model, ModelClient) else [each.model for each in self._model.alive]
-        await gather(check_vocabulary(self._render, self.render_info, server) for server in servers)
+        await gather(check_vocabulary(self._render, self.render_info, server) for server in self._servers())
+
+    async def context(self) -> int | None:
+        """The most tokens that a prompt and its reply may have, where the model server tells."""
+        if self._context is None:
+            cards = await gather(server.card() for server in self._servers())
+            self._context = min((card.max_model_len for card in cards if card.max_model_len), default=None)
+        return self._context
+
+    def _servers(self) -> list[ModelClient]:
+        return [self._model] if isinstance(self._model, ModelClient) else [each.model for each in self._model.alive]
 
     async def render(
         self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, add_generation_prompt: bool = True
@@ -106,6 +119,15 @@ class InferenceClient:
         return await self._render.render(
             messages, tools=tools, add_generation_prompt=add_generation_prompt, renderer=self.renderer
         )
+
+    async def inspect(
+        self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, include: Sequence[Include] = ()
+    ) -> Rendered:
+        """`render`, with the masks and spans that `include` names."""
+        return await self._render.inspect(messages, tools=tools, include=include, renderer=self.renderer)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return await self._render.detokenize(token_ids)
 
     async def bridge(
         self,

@@ -11,8 +11,8 @@ API_KEY_VARIABLE = "TOKENWIRE_API_KEY"
 
 
 def resolve_key(given: str | None = None) -> str | None:
-    """`given`, or else the environment's. Checked here, because HTTP libraries quote a bad header in their errors."""
-    key = (given or os.environ.get(API_KEY_VARIABLE, "")).strip()  # a key from a file often ends in a newline
+    """`given`, where "" is no key, or else the environment's. Checked, because HTTP libraries quote a bad header."""
+    key = (os.environ.get(API_KEY_VARIABLE, "") if given is None else given).strip()  # a file's may end in a newline
     if not re.fullmatch("[!-~]*", key):
         raise InputError(f"An API key ({API_KEY_VARIABLE}) can hold only printable ASCII, without spaces.")
     return key or None

@@ -7,7 +7,7 @@ TokenwireError
 │   └── ServiceTimeoutError
 └── TrainingError          the run cannot go on
     ├── MismatchError      the policy server does not sample from the trainer's weights
-    └── NoSignalError      no group has ever had rewards that differ
+    └── NoSignalError      no group has ever had anything to train on
 """
 
 

@@ -7,12 +7,13 @@ from tokenwire.core._errors import MissingExtraError
 _SERVER = ("fastapi", "uvicorn", "prometheus_client", "huggingface_hub")
 _RENDER = (*_SERVER, "tokenizers", "fastokens", "jinja2", "orjson")
 _MODEL = ("torch", "transformers")
+_TRAIN = (*_MODEL, "pyarrow")
 _MODULES = {
     "server": _SERVER,
     "render": _RENDER,
     "embedded": (*_SERVER, *_MODEL),
-    "train": _MODEL,
-    "local": (*_RENDER, *_MODEL),
+    "train": _TRAIN,
+    "local": (*_RENDER, *_TRAIN),
 }
 
 

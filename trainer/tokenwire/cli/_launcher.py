@@ -55,13 +55,13 @@ class LocalService:
             self._process.kill()
             self._process.communicate()
 
-    def wait_ready(self) -> str:
+    def wait_ready(self, timeout: float = _START_SECONDS) -> str:
         """Returns its URL."""
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + timeout
         with httpx.Client(trust_env=False, timeout=5) as http:
             while (code := self._process.poll()) is None:
                 if time.monotonic() > deadline:
-                    raise ServiceTimeoutError(self._report(f"was not ready in {_START_SECONDS} s"))
+                    raise ServiceTimeoutError(self._report(f"was not ready in {timeout:g} s"))
                 listening = re.search(r"is listening on (http://\S+)\n", self._read_log())
                 with suppress(httpx.TransportError):
                     if listening and http.get(f"{listening[1]}/ready").is_success:

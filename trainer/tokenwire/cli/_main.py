@@ -19,7 +19,9 @@ app = typer.Typer(
 )
 app.add_typer(_serve.app, name="serve")
 
-_Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or a built-in's name: quickstart.")]
+_Recipe = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A TOML file, or a built-in's name, such as quickstart.")
+]
 _Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as optim.lr=1e-5.")
 ]

@@ -1,95 +1,93 @@
 """`tokenwire run` and `tokenwire train`."""
 
-import json
+import asyncio
 import logging
-import os
 import secrets
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from tokenwire.cli._launcher import LocalService
-from tokenwire.cli._placement import place
+from tokenwire.cli._plans import Plan, plan_models, plan_render
 from tokenwire.cli._signals import run_interruptibly
-from tokenwire.clients import InferenceClient, PolicyPool
 from tokenwire.core import InputError
 from tokenwire.core._access import resolve_key
 from tokenwire.core._extras import require_extra
-from tokenwire.core._renderer import dump_renderer
 from tokenwire.recipe import Recipe, load_recipe
-from tokenwire.services._hardware import gpus, pick_engine
-
-_OWN_PATIENCE = 5.0  # nothing restarts a server that `run` has started
+from tokenwire.rollouts._source import Source
 
 
 def run_recipe(source: str, overrides: list[str], out: Path | None, *, launch: bool) -> None:
+    logging.getLogger("tokenwire").addHandler(logging.StreamHandler(sys.stdout))
     recipe = load_recipe(source, overrides)
-    absent = [role for role, given in (("render", recipe.render.url), ("policy", recipe.policy.urls)) if not given]
+    given = {"render.url": recipe.render.url, "policy.urls": recipe.policy.urls}
+    absent = [key for key, url in given.items() if not url]
+    absent += [f"the base_url of the teacher {each.name}" for each in recipe.teachers if not each.base_url]
     if absent and not launch:
         raise InputError(
-            f"`train` starts no service, and {source} has no URL for {' or '.join(absent)}. "
-            "Set render.url and policy.urls, or use `tokenwire run`."
+            f"`train` starts no service, and {source} lacks {' and '.join(absent)}. Set them, or use `tokenwire run`."
         )
     api_key = resolve_key() or secrets.token_urlsafe()
+    for teacher in recipe.teachers:  # an unset variable is refused before anything loads
+        teacher.api_key(api_key)
+        teacher.all_headers()
     require_extra("local" if absent else "train", "A run")
-    policies = [] if recipe.policy.urls else _plan_policies(recipe)
+    sources = recipe.sources()
+    with asyncio.Runner() as runner, ExitStack() as stack:
+        for each in sources:
+            stack.callback(lambda close: run_interruptibly(close(), runner), each.environment.close)
+            run_interruptibly(each.environment.start(), runner)
+        _launch_and_train(recipe, sources, out, Path(source).stem, api_key, runner)
+
+
+def _launch_and_train(
+    recipe: Recipe, sources: Sequence[Source], out: Path | None, name: str, api_key: str, runner: asyncio.Runner
+) -> None:
     from tokenwire.models._files import fetch
+    from tokenwire.trainer._connect import Addresses, connect
     from tokenwire.trainer._folder import RunFolder
 
+    own_teachers = [teacher for teacher in recipe.teachers if not teacher.base_url]
+    policy_plans, teacher_plans = plan_models(recipe, own_teachers, replay=any(each.replays for each in sources))
     files = fetch(recipe.model, weights=True)
-    folder = RunFolder(out, recipe) if out else RunFolder.under(Path("runs"), Path(source).stem, recipe)
+    for teacher in own_teachers:
+        fetch(teacher.name, weights=True)
+    folder = RunFolder(out, recipe) if out else RunFolder.under(Path("runs"), name, recipe)
     print(f"training {recipe.model} into {folder.path}", flush=True)
-    logging.getLogger("tokenwire").addHandler(logging.StreamHandler(sys.stdout))
     with ExitStack() as stack:
 
-        def start(name: str, arguments: list[str], environment: dict[str, str]) -> LocalService:
-            return stack.enter_context(LocalService(name, arguments, folder.path / "logs", api_key, environment))
+        def start(role: str, plans: Sequence[Plan]) -> list[LocalService]:
+            names = [f"{role}-{index}" if index else role for index in range(len(plans))]
+            return [
+                stack.enter_context(LocalService(name, plan.arguments, folder.path / "logs", api_key, plan.environment))
+                for name, plan in zip(names, plans, strict=True)
+            ]
 
-        render = recipe.render.url or start("render", _render_arguments(recipe), {})
-        started = [start(f"policy-{index}" if index else "policy", *plan) for index, plan in enumerate(policies)]
+        render = start("render", [] if recipe.render.url else [plan_render(recipe)])
+        policies, teachers = start("policy", policy_plans), start("teacher", teacher_plans)
         from tokenwire.trainer._loop import train  # torch loads while the services do
 
-        render_url = render if isinstance(render, str) else render.wait_ready()
-        urls = recipe.policy.urls or [service.wait_ready() for service in started]
-        print(f"connecting to the render service at {render_url} and the policy at {', '.join(urls)}", flush=True)
-        settings = recipe.policy
-        pool = PolicyPool(
-            urls,
-            run=folder.run_id,
-            api_key=api_key,
-            timeout=settings.timeout,
-            patience=min(settings.patience, _OWN_PATIENCE) if started else settings.patience,
-            concurrency=settings.concurrency,
+        urls = Addresses(
+            recipe.render.url or render[0].wait_ready(),
+            recipe.policy.urls or [service.wait_ready() for service in policies],
+            {
+                each.key: service.wait_ready(each.wait_for_ready_timeout)
+                for each, service in zip(own_teachers, teachers, strict=True)
+            },
         )
+        print(
+            f"connecting to the render service at {urls.render} and the policy at {', '.join(urls.policies)}",
+            flush=True,
+        )
+        for teacher in recipe.teachers:
+            print(
+                f"connecting to the teacher {teacher.name} at {teacher.base_url or urls.teachers[teacher.key]}",
+                flush=True,
+            )
 
         async def connect_and_train() -> None:
-            async with pool, InferenceClient(render_url, pool, renderer=recipe.renderer, api_key=api_key) as client:
-                await train(recipe, files, folder, client, pool)
+            async with connect(recipe, urls, folder.run_id, api_key) as (models, pool):
+                await train(recipe, sources, files, folder, models, pool)
 
-        run_interruptibly(connect_and_train())
-
-
-def _render_arguments(recipe: Recipe) -> list[str]:
-    renderer = [] if recipe.renderer is None else [f"--renderer={json.dumps(dump_renderer(recipe.renderer))}"]
-    return ["render", f"--model={recipe.model}", *renderer]
-
-
-def _plan_policies(recipe: Recipe) -> list[tuple[list[str], dict[str, str]]]:
-    """The arguments and the environment of each server. It also confines this process to the trainer's GPU."""
-    policy = recipe.policy
-    engine, why = pick_engine(policy.engine)
-    if policy.vllm_flags and engine != "vllm":
-        raise InputError(f"policy.vllm_flags cannot take effect: {why}.", param="policy.vllm_flags")
-    print(why, flush=True)
-    ours = ["policy", f"--model={recipe.model}", f"--engine={engine}", f"--dtype={policy.dtype}"]
-    if not (present := gpus()):
-        return [([*ours, "--", *policy.vllm_flags], {})]
-    placement = place(present)
-    os.environ["CUDA_VISIBLE_DEVICES"] = placement.trainer
-    plans = []
-    for each in placement.policies:
-        share = [f"--gpu-memory-utilization={each.memory}"] if engine == "vllm" else []
-        plans.append(([*ours, "--", *share, *policy.vllm_flags], {"CUDA_VISIBLE_DEVICES": each.gpu}))
-    shown = ", ".join(f"{each.gpu} ({each.memory:.0%})" for each in placement.policies)
-    print(f"the trainer has GPU {placement.trainer}, and the policy has GPU {shown}", flush=True)
-    return plans
+        run_interruptibly(connect_and_train(), runner)

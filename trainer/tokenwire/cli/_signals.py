@@ -26,8 +26,8 @@ def interrupt_on_signals(handler: Any = _interrupt) -> None:
             signal.signal(number, handler)
 
 
-def run_interruptibly(work: Coroutine[Any, Any, None]) -> None:
-    """`asyncio.run`, where a signal cancels `work` at its next wait.
+def run_interruptibly(work: Coroutine[Any, Any, None], runner: asyncio.Runner | None = None) -> None:
+    """`asyncio.run`, or that of `runner`, where a signal cancels `work` at its next wait.
 
     Only a second signal raises on the spot, since that can land in the middle of asyncio's own bookkeeping.
     """
@@ -49,7 +49,7 @@ def run_interruptibly(work: Coroutine[Any, Any, None]) -> None:
             interrupt_on_signals()
 
     try:
-        asyncio.run(main())
+        (runner or asyncio).run(main())
     except (asyncio.CancelledError, Exception):  # a library may have wrapped the interruption in an error of its own
         if not received:
             raise

@@ -12,6 +12,7 @@ from tokenwire.core import InputError, RendererConfig
 from tokenwire.core._render_api import ConfigRequest
 from tokenwire.core._renderer import read_renderer
 from tokenwire.core._validation import suggest, validate
+from tokenwire.recipe._anchor import anchor
 from tokenwire.recipe._recipe import Recipe
 
 BUILTINS = {path.stem: path for path in sorted((Path(__file__).parent / "builtin").glob("*.toml"))}
@@ -22,13 +23,10 @@ def load_recipe(source: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     builtin = BUILTINS.get(str(source))
     data = _parse(builtin or Path(source))
     if builtin is None:
-        _anchor_model(data, Path(source).parent)
-        _anchor_plugin(data, Path(source).parent)
+        anchor(data, Path(source).parent)
     overrides = list(overrides)
-    for override in overrides:
-        if _apply(data, override) == "model":
-            _anchor_model(data, Path())
-    _anchor_plugin(data, Path())
+    changed = [_apply(data, override) for override in overrides]
+    anchor(data, Path(), changed)
     return validate(Recipe, data, f"{source} with --set" if overrides else str(source))
 
 
@@ -37,7 +35,7 @@ def load_renderer(name_or_json: str | None, overrides: Iterable[str]) -> Rendere
     data = {"renderer": None if name_or_json is None else read_renderer(name_or_json)}
     for override in overrides:
         _apply(data, override)
-    _anchor_plugin(data, Path())
+    anchor(data, Path())
     return validate(ConfigRequest, data).renderer
 
 
@@ -63,25 +61,6 @@ def _parse(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise InputError(f"{path} should hold a table of keys and values.")
     return data
-
-
-def _anchor_model(data: dict[str, Any], base: Path) -> None:
-    """A model's folder becomes an absolute path, so that the resolved recipe means the same from anywhere."""
-    model = data.get("model")
-    if isinstance(model, str) and model:
-        folder = base / Path(model).expanduser()
-        if folder.is_dir() or model.startswith((".", "~")):
-            data["model"] = str(folder.resolve())
-
-
-def _anchor_plugin(data: dict[str, Any], base: Path) -> None:
-    """So does a renderer's module that lies in `base`. Any other is left to Python's import."""
-    renderer = data.get("renderer")
-    if isinstance(renderer, dict) and isinstance(renderer.get("import_path"), str):
-        module, _, name = renderer["import_path"].rpartition(":")
-        file = base / Path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py").expanduser()
-        if file.is_file():
-            renderer["import_path"] = f"{file.resolve()}:{name}"
 
 
 def _apply(data: dict[str, Any], override: str) -> str:

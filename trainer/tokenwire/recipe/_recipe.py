@@ -10,9 +10,12 @@ from tokenwire.core._engines import Dtype, EngineName, check_vllm_flags
 from tokenwire.core._validation import StrictModel, refuse
 from tokenwire.recipe._training import IpoLoss, LossConfig, OptimConfig
 from tokenwire.rollouts._config import BatchConfig, SamplingConfig
-from tokenwire.rollouts.algorithms import AlgorithmConfig
+from tokenwire.rollouts._frozen import FrozenModelConfig
+from tokenwire.rollouts._source import Source
+from tokenwire.rollouts.algorithms import AnyAlgorithm
 from tokenwire.rollouts.algorithms._grpo import GrpoConfig
-from tokenwire.rollouts.environments import EnvironmentConfig
+from tokenwire.rollouts.environments import AnyEnvironment
+from tokenwire.rollouts.environments._base import EnvironmentConfig
 
 _Url = Annotated[str, AfterValidator(check_url)]
 
@@ -54,12 +57,12 @@ class Recipe(StrictModel):
     steps: int = Field(default=20, ge=1)
     seed: int = 0
     renderer: RendererConfig | None = None
-    algo: AlgorithmConfig = GrpoConfig()
+    algo: AnyAlgorithm = GrpoConfig()
     loss: LossConfig = IpoLoss()
     batch: BatchConfig = BatchConfig()
     sampling: SamplingConfig = SamplingConfig()
     optim: OptimConfig = OptimConfig()
-    env: list[EnvironmentConfig] = Field(min_length=1)
+    env: list[AnyEnvironment] = Field(min_length=1)
     render: RenderConfig = RenderConfig()
     policy: PolicyConfig = PolicyConfig()
 
@@ -70,7 +73,42 @@ class Recipe(StrictModel):
             if env.label in labels[:index]:
                 raise refuse({f"env.{index}.name": f"must tell it from the other environment called {env.label}."})
             algo = env.algo or self.algo
-            if self.batch.group_size < algo.least_group_size:
+            if self._group_size(env) < algo.least_group_size:
+                key = "batch.group_size" if env.group_size is None else f"env.{index}.group_size"
                 reason = f"must be at least {algo.least_group_size}: {algo.type} compares the rollouts of a group."
-                raise refuse({"batch.group_size": reason})
+                raise refuse({key: reason})
+            sampling = self._sampling(env)
+            changed = {
+                "temperature": sampling.temperature != 1,
+                "top_p": sampling.top_p < 1,
+                "top_k": sampling.top_k > 0,
+            }
+            if algo.untempered and (key := next((key for key in changed if changed[key]), "")):
+                table = "sampling" if getattr(env.sampling, key, None) is None else f"env.{index}.sampling"
+                reason = (
+                    f"must be {int(key != 'top_k')}: {algo.type} compares the policy with a reference whose logprobs "
+                    "are neither tempered nor cut, and would find a difference even between equal models."
+                )
+                raise refuse({f"{table}.{key}": reason})
+        if self.steps * self.batch.prompts < len(self.env):
+            raise refuse(
+                {"batch.prompts": f"times steps must be at least {len(self.env)}, to reach every environment."}
+            )
         return self
+
+    @property
+    def teachers(self) -> list[FrozenModelConfig]:
+        """Each distinct one of the algorithms in use, once."""
+        return list({each.key: each for env in self.env for each in (env.algo or self.algo).teachers}.values())
+
+    def sources(self) -> list[Source]:
+        """Builds the environments, which reads their data."""
+        return [
+            Source.build(env, env.algo or self.algo, self._sampling(env), self._group_size(env)) for env in self.env
+        ]
+
+    def _sampling(self, env: EnvironmentConfig) -> SamplingConfig:
+        return env.sampling.over(self.sampling) if env.sampling else self.sampling
+
+    def _group_size(self, env: EnvironmentConfig) -> int:
+        return env.group_size or self.batch.group_size

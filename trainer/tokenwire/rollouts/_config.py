@@ -1,36 +1,63 @@
 """A recipe's [batch] and [sampling]."""
 
-from pydantic import Field, field_validator
-from pydantic_core.core_schema import ValidationInfo
+from typing import Annotated
 
+from pydantic import AfterValidator, Field
+
+from tokenwire.core import SamplingParams
 from tokenwire.core._validation import StrictModel
+
+REPLAY_TOP_K = 512
+
+
+def _can_divide(temperature: float) -> float:
+    if temperature < 0.01:
+        raise ValueError("training needs at least 0.01, so that rollouts differ. Evaluation is always greedy")
+    return temperature
+
+
+def _leaves_a_choice(top_k: int) -> int:
+    if top_k == 1:
+        raise ValueError("1 is greedy, so rollouts would not differ and no token would have a gradient")
+    return top_k
+
+
+GroupSize = Annotated[int, Field(ge=1, le=16384)]
+_Temperature = Annotated[float, AfterValidator(_can_divide)]
+_MaxTokens = Annotated[int, Field(ge=1)]
+_TopP = Annotated[float, Field(gt=0, le=1)]
+_TopK = Annotated[int, Field(ge=-1), AfterValidator(_leaves_a_choice)]
 
 
 class BatchConfig(StrictModel):
     prompts: int = Field(default=8, ge=1)
-    group_size: int = Field(default=8, ge=1, le=16384)
+    group_size: GroupSize = 8
     micro_batch_tokens: int = Field(default=1024, ge=1)
 
 
 class SamplingConfig(StrictModel):
-    temperature: float = 1.0
-    max_tokens: int = Field(default=256, ge=1)
-    top_p: float = 1.0
-    top_k: int = 0
+    temperature: _Temperature = 1.0
+    max_tokens: _MaxTokens = 256
+    top_p: _TopP = 1.0
+    top_k: _TopK = 0
 
-    @field_validator("temperature")
-    @classmethod
-    def _can_divide(cls, temperature: float) -> float:
-        if temperature < 0.01:
-            raise ValueError("training needs at least 0.01, so that rollouts differ. Evaluation is always greedy")
-        return temperature
+    @property
+    def cuts(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
 
-    @field_validator("top_p", "top_k")
-    @classmethod
-    def _cuts_nothing(cls, value: float, info: ValidationInfo) -> float:
-        if value not in ((1,) if info.field_name == "top_p" else (0, -1)):
-            raise ValueError(
-                "the trainer cannot reproduce a truncated distribution, so its gradient would be biased. "
-                "Leave this out, and lower the temperature instead"
-            )
-        return value
+    def params(self, *, replay: bool) -> SamplingParams:
+        """With `replay` the server returns the tokens that it kept, and only top-k bounds their number."""
+        bound = {"top_k": REPLAY_TOP_K} if replay and self.top_k <= 0 else {}
+        return SamplingParams.model_validate(self.model_dump() | bound)
+
+
+class SamplingOverrides(StrictModel):
+    """An environment's [env.sampling]. What it leaves out is the recipe's."""
+
+    temperature: _Temperature | None = None
+    max_tokens: _MaxTokens | None = None
+    top_p: _TopP | None = None
+    top_k: _TopK | None = None
+
+    def over(self, sampling: SamplingConfig) -> SamplingConfig:
+        return sampling.model_copy(update=self.model_dump(exclude_none=True))

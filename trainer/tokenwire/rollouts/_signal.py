@@ -1,28 +1,68 @@
 """Stops a run that has nothing to learn from."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from tokenwire.core import NoSignalError
+from tokenwire.core import NoSignalError, TrainingError
+from tokenwire.rollouts._results import Batch
 from tokenwire.rollouts._trace import Trace
 
-_PATIENCE = 10
+_FLAT_STEPS = 10
+_FAILED_GROUPS_AT_FIRST = 8
+_FAILED_GROUPS_LATER = 64
 
 
 class SignalWatch:
     """Flat batches are normal once a run has learned, and on a task that is solved. From the start, they are not."""
 
     def __init__(self, steps: int) -> None:
-        self._last_chance = min(steps, _PATIENCE)
+        self._last_chance = min(steps, _FLAT_STEPS)
         self._seen = False
 
-    def observe(self, step: int, traces: Sequence[Trace], *, signal: bool, solved: bool) -> None:
-        self._seen = self._seen or signal or solved
-        if self._seen or step < self._last_chance:
+    def observe(self, batch: Batch) -> None:
+        groups = [group for group in batch.groups if not group.failed]
+        if not groups:
             return
-        cut = sum(trace.completion.finish_reason == "length" for trace in traces) / len(traces)
+        self._seen = self._seen or any(group.trained for group in groups) or all(group.solved for group in groups)
+        if self._seen or batch.step < self._last_chance:
+            return
+        traces = [trace for trace in batch.traces if trace.usable]
+        cut = sum(trace.truncated for trace in traces) / len(traces)
         raise NoSignalError(
-            f"No learning signal in {step} steps: within every group, all rollouts got the same reward. "
-            f"In the last step one said {traces[0].completion.message.content!r:.200} and got {traces[0].reward:g}, "
+            f"No learning signal in {batch.step} steps: in every group, every rollout's advantage was 0, as when all "
+            f"get the same reward. In the last step one said {traces[0].reply!r:.200} and got {traces[0].reward}, "
             f"and {cut:.0%} were cut off at sampling.max_tokens. "
             "Raise batch.group_size, sampling.temperature or sampling.max_tokens, or start from a stronger model."
         )
+
+
+class FailureWatch:
+    """Bounds the drops: an environment may not lose one whole group after another."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._worked: set[str] = set()
+        self._lost: dict[str, list[list[Trace]]] = {}
+
+    def observe(self, batch: Batch) -> None:
+        for group in batch.groups:
+            if group.failed:
+                self._lost.setdefault(group.env, []).append(group.traces)
+            else:
+                self._worked.add(group.env)
+                self._lost.pop(group.env, None)
+        for env, lost in self._lost.items():
+            at_first = 1 if batch.step == self._steps else _FAILED_GROUPS_AT_FIRST
+            if len(lost) >= (_FAILED_GROUPS_LATER if env in self._worked else at_first):
+                raise all_failed(f"the last {len(lost)} groups", [trace for traces in lost for trace in traces])
+
+
+def all_failed(what: str, traces: Sequence[Trace]) -> TrainingError:
+    failures = [(trace, trace.failure) for trace in traces if trace.failure]
+    causes = Counter(failure.cause for _, failure in failures)
+    trace, failure = next(pair for pair in reversed(failures) if pair[1].cause == causes.most_common(1)[0][0])
+    counts = ", ".join(f"{cause} {count}" for cause, count in causes.most_common())
+    where = f", at {trace.task.origin}" if trace.task.origin else ""
+    return TrainingError(
+        f"{trace.env}: every rollout of {what} has failed ({counts}). The last{where}:\n{failure.detail}"
+    )

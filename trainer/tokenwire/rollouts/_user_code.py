@@ -46,7 +46,7 @@ def describe(error: BaseException) -> str:
 @cache
 def _load_file(path: Path) -> ModuleType:
     """Under its own name where that is free, so that the files beside it import the same module."""
-    root, parts = path.parent, [path.stem]
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (root / "__init__.py").is_file():
         root, parts = root.parent, [root.name, *parts]
     if str(root) not in sys.path:

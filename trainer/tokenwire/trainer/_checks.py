@@ -1,20 +1,17 @@
 """Whether the services are the ones that the recipe needs, asked before anything is trained."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from tokenwire.clients import InferenceClient, PolicyPool
 from tokenwire.core import InputError
 from tokenwire.core._renderer import fingerprint
-from tokenwire.core._tasks import gather
 from tokenwire.core._weights_api import misfits
 from tokenwire.models._causal import CausalModel
 from tokenwire.models._files import chat_template, tokenizer_fingerprint
 from tokenwire.recipe import Recipe
-from tokenwire.rollouts._collector import Source
-
-_PROMPTS_MEASURED = 128
+from tokenwire.rollouts._source import Source
 
 
 @dataclass(frozen=True)
@@ -55,16 +52,15 @@ async def check_policy(recipe: Recipe, model: CausalModel, client: InferenceClie
     return Served(dtype, min(contexts, default=None))
 
 
-async def check_lengths(recipe: Recipe, sources: list[Source], client: InferenceClient, context: int | None) -> None:
-    """On the first prompts of each environment. A later one that is too long stops the run when its turn comes."""
-    for source in sources:
-        splits = (source.environment.eval_tasks, source.environment.train_tasks)
-        tasks = chain.from_iterable(split[:_PROMPTS_MEASURED] for split in splits)
-        longest = max(map(len, await gather(client.render(task.prompt) for task in tasks)))
-        if context is not None and longest + recipe.sampling.max_tokens > context:
-            raise InputError(
-                f"{source.name} has a prompt of {longest} tokens, and with sampling.max_tokens = "
-                f"{recipe.sampling.max_tokens} that does not fit the policy's context of {context}. "
-                "Lower sampling.max_tokens, or serve a longer context.",
-                param="sampling.max_tokens",
-            )
+async def check_replay(sources: Sequence[Source], pool: PolicyPool) -> None:
+    for source in (each for each in sources if each.replays):
+        params = source.params.model_copy(update={"max_tokens": 1})
+        for replica in pool.alive:
+            (sample,) = await replica.model.sample([0], params, None)
+            if sample.sampling_mask is None:
+                raise InputError(
+                    f"{source.name} samples with top_p or top_k, but the policy server at {replica.url} does not "
+                    "return the tokens that it kept, so the gradient would be biased. Start it with --sampling-mask, "
+                    "which vLLM has only on a GPU, or leave out sampling.top_p and sampling.top_k.",
+                    param="sampling.top_p",
+                )

@@ -45,5 +45,5 @@ class RunFolder:
         partial.replace(self.path / "recipe.json")
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write("".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))

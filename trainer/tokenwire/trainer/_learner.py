@@ -9,7 +9,7 @@ import torch
 from tokenwire.core import MismatchError, TrainingError
 from tokenwire.models._causal import TORCH_DTYPES, CausalModel
 from tokenwire.recipe import Recipe
-from tokenwire.rollouts._trace import Sample
+from tokenwire.rollouts._sample import Sample
 from tokenwire.trainer._layout import Pick, micro_batches
 from tokenwire.trainer._loss import Tokens, loss, mismatch_kl
 
@@ -54,13 +54,13 @@ class Learner:
         picks: list[Pick] = [(sample, positions) for sample in samples if (positions := sample.trained_positions())]
         lr = self._recipe.optim.lr_at(step, self._recipe.steps)
         self._model.module.zero_grad()
-        if picks:
-            total, mismatch, tree_tokens = self.accumulate(picks)
-        else:
-            # No update, but some rollouts are still compared, so that no step's mismatch goes unmeasured.
-            some = samples[:: math.ceil(len(samples) / _CHECKED_WHEN_FLAT)]
+        total, mismatch, tree_tokens = self.accumulate(picks) if picks else (0.0, 0.0, 0)
+        if not any(sample.sampled_mask[t] for sample, positions in picks for t in positions):
+            # Nothing that the policy sampled is trained, but some of it is compared, so that no step goes unchecked.
+            own = [(sample, positions) for sample in samples if (positions := sample.sampled_positions())]
             with torch.no_grad():
-                total, mismatch, tree_tokens = self.accumulate([(each, each.sampled_positions()) for each in some])
+                _, mismatch, checked = self.accumulate(own[:: math.ceil(len(own) / _CHECKED_WHEN_FLAT)])
+            tree_tokens += checked
         if not mismatch < self._limit:
             raise MismatchError(
                 f"Step {step}: the policy server's logprobs are not the trainer's (mismatch_kl {mismatch:.1e}, limit "
@@ -80,9 +80,7 @@ class Learner:
                 share.backward()
             total += share.item()
             tree_tokens += len(micro.tree)
-            rl, ce, ref_kl = tokens.members()
-            compared = rl | ref_kl | ~ce  # a token that only `ce` trains may not be the policy's
-            mismatches.append(mismatch_kl(logprobs, tokens.sampler_logprobs)[compared])
+            mismatches.append(mismatch_kl(logprobs, tokens.sampler_logprobs)[tokens.sampled_mask])
         mismatch = torch.cat(mismatches)
         return total, mismatch.sum().item() / max(len(mismatch), 1), tree_tokens
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from tokenwire.recipe._training import DppoLoss, IcepopLoss, IpoLoss, LossConfig
-from tokenwire.rollouts._trace import Sample
+from tokenwire.rollouts._sample import Sample
 
 _REF_MASK_LOW = 0.2
 _REF_KL_TAU = 0.001

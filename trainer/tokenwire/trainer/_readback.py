@@ -21,7 +21,9 @@ from tokenwire.clients._replica import Replica
 from tokenwire.core import MismatchError, PrefixTree, SamplingParams, ServiceError
 from tokenwire.core._tasks import gather
 from tokenwire.models._causal import CausalModel
+from tokenwire.rollouts._config import REPLAY_TOP_K
 from tokenwire.trainer._checks import Served
+from tokenwire.trainer._layout import kept_mass
 
 _COLUMNS = (..., slice(None, None, 16))
 _PROMPT_TOKENS = 300  # two of vLLM's largest cache blocks, and some
@@ -31,7 +33,11 @@ _NOISE = {"F32": 2e-3, "F16": 0.1, "BF16": 0.4}
 
 
 class ReadBack:
-    def __init__(self, model: CausalModel, pool: PolicyPool, served: Served, max_mismatch: float | None) -> None:
+    def __init__(
+        self, model: CausalModel, pool: PolicyPool, served: Served, max_mismatch: float | None, *, replay: bool
+    ) -> None:
+        # A vLLM that returns the tokens which it kept takes no request without top-k.
+        self._sampling = _SAMPLING.model_copy(update={"top_k": REPLAY_TOP_K if replay else 0})
         self._model, self._pool, self._dtype = model, pool, served.dtype
         self._salt = secrets.token_hex(8)
         self._noise = max(_NOISE[served.dtype], math.sqrt(2 * (max_mismatch or 0)))  # mismatch_kl is half its square
@@ -54,7 +60,7 @@ class ReadBack:
         await self._pool.publish(self._model.weights(self._dtype), version=version)
         samples = await self._sample(self._pool.in_sync)
         if not samples:
-            await self._pool.sample(self._prompt, _SAMPLING, self._salt)  # waits for a replica, or raises the cause
+            await self._pool.sample(self._prompt, self._sampling, self._salt)  # waits for one, or raises the cause
             samples = await self._sample(self._pool.in_sync)
         if not samples:
             raise ServiceError("No policy server has stayed up for long enough to read a push back.")
@@ -70,7 +76,7 @@ class ReadBack:
         async def ask(replica: Replica) -> None:
             version = replica.version
             with suppress(ServiceError):
-                (sample,) = await replica.guard(replica.model.sample(self._prompt, _SAMPLING, self._salt + salt))
+                (sample,) = await replica.guard(replica.model.sample(self._prompt, self._sampling, self._salt + salt))
                 if version in (None, *(span.version for span in sample.weight_versions)):
                     samples[replica] = sample
 
@@ -106,7 +112,10 @@ class ReadBack:
         nodes = tree.add(sample.prompt_ids + sample.completion_ids[:-1])[len(sample.prompt_ids) - 1 :]
 
         def error(logits: torch.Tensor, temperature: float = _SAMPLING.temperature) -> float:
-            logprobs = (logits / temperature).log_softmax(-1)[range(len(nodes)), sample.completion_ids]
+            everything = (logits / temperature).log_softmax(-1)
+            logprobs = everything[range(len(nodes)), sample.completion_ids]
+            if sample.sampling_mask:
+                logprobs -= kept_mass(everything, range(len(nodes)), sample.sampling_mask)
             return _distance(logprobs.tolist(), sample.logprobs)
 
         logits = self._model.logits(tree, nodes)

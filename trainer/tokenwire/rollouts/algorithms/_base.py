@@ -1,41 +1,120 @@
 """What an algorithm is."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, ClassVar
 
-from tokenwire.rollouts._trace import Sample, Trace
+from pydantic import model_validator
+
+from tokenwire.core import Message, TrainingError
+from tokenwire.core._validation import StrictModel, refuse
+from tokenwire.rollouts._frozen import FrozenModelConfig, Model
+from tokenwire.rollouts._models import Models
+from tokenwire.rollouts._sample import Branch, Sample
+from tokenwire.rollouts._trace import Trace
 
 
-class Algorithm(ABC):
-    """Each environment has an instance of its own, which may keep state from group to group."""
+@dataclass(frozen=True)
+class Reference:
+    """What a student learns from: a model, which may be shown a conversation with a hint in it."""
 
-    @abstractmethod
+    model: Model
+    hint: Callable[[Trace, Sequence[Message]], list[Message]] | None = None
+
+    @property
+    def name(self) -> str:
+        who = "the policy" if self.model == "policy" else f"the teacher {self.model.name}"
+        return f"{who} with the hint" if self.hint else who
+
+
+class Algorithm:
+    """Each environment has an instance of its own, which may keep state from group to group.
+
+    With `observes`, a branch tells where the environment's messages are. A `reference` is compared with the student
+    before training.
+    """
+
+    observes: bool = False
+    reference: Reference | None = None
+
     def advantages(self, traces: Sequence[Trace]) -> list[float]:
         """One for each trace of a group. There is at least one trace, and all of them can be trained on."""
+        return [0.0] * len(traces)
+
+    async def sample(self, branch: Branch, advantage: float, models: Models) -> Sample:
+        """What one branch of a trace feeds the loss."""
+        return branch.sample(advantage=advantage)
+
+    def state(self) -> Any:
+        """What `restore` needs, as JSON values."""
+
+    def restore(self, state: Any) -> None:
+        pass
 
     def score_group(self, group: Sequence[Trace]) -> list[float | None]:
         """The advantage of each trace, or None for one that is left out."""
-        usable = [trace.trainable and not trace.errored and bool(trace.completion.completion_ids) for trace in group]
-        traces = [trace for trace, use in zip(group, usable, strict=True) if use]
-        advantages = iter(self.advantages(traces) if traces else ())
-        return [next(advantages) if use else None for use in usable]
+        traces = [trace for trace in group if trace.usable]
+        advantages = [float(each) for each in self.advantages(traces)] if traces else []
+        if len(advantages) != len(traces) or not all(map(math.isfinite, advantages)):
+            raise TrainingError(
+                f"{type(self).__name__} should give a finite advantage for each of {len(traces)} traces, "
+                f"and gave {advantages!r:.200}."
+            )
+        remaining = iter(advantages)
+        return [next(remaining) if trace.usable else None for trace in group]
 
-    def sample(self, trace: Trace, advantage: float, temperature: float) -> Sample:
-        """The sampled tokens feed `rl`, unless the advantage is 0: they would only swell the loss's denominator."""
-        turn = trace.completion
-        prompt, length = len(turn.prompt_ids), len(turn.completion_ids)
 
-        def on_completion(value: float) -> list[float]:
-            return [0.0] * prompt + [value] * length
+class AlgorithmConfig(StrictModel):
+    """`untempered` says that the policy's logprobs are compared with a reference's, which have no temperature."""
 
-        return Sample(
-            token_ids=turn.prompt_ids + turn.completion_ids,
-            temperature=temperature,
-            sampled_mask=[False] * prompt + [True] * length,
-            sampler_logprobs=[0.0] * prompt + turn.logprobs,
-            reference_logprobs=on_completion(0.0),
-            advantages=on_completion(advantage),
-            rl_weights=on_completion(1.0 if advantage else 0.0),
-            ce_weights=on_completion(0.0),
-            ref_kl_weights=on_completion(0.0),
-        )
+    least_group_size: ClassVar[int] = 1
+    uses_rewards: ClassVar[bool] = True
+    untempered: ClassVar[bool] = False
+
+    type: str
+
+    @abstractmethod
+    def build(self) -> Algorithm: ...
+
+    @property
+    def rollout_model(self) -> Model:
+        """The model that samples."""
+        return "policy"
+
+    @property
+    def teachers(self) -> list[FrozenModelConfig]:
+        return [value for _, value in self if isinstance(value, FrozenModelConfig)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_prime_rl_keys(cls, data: Any) -> Any:
+        foreign = {key: data[key] for key in data.keys() - cls.model_fields.keys()} if isinstance(data, dict) else {}
+        if isinstance(foreign.get("sampling"), dict) and "source" in foreign["sampling"]:
+            raise refuse(
+                {
+                    "sampling.source": "is not a setting: the algorithm decides who samples. To sample from a frozen "
+                    'model, write type = "sft" and name it in [algo.teacher]. Otherwise leave this out.'
+                }
+            )
+        if "sampling" in foreign:
+            raise refuse({"sampling": "is not a setting of an algorithm. Write [sampling], or [env.sampling]."})
+        if "renderer" in foreign:
+            raise refuse({"renderer": "is not a setting: hints use the policy's renderer. Write [renderer]."})
+        if "rollout_model" in foreign:
+            raise refuse({"rollout_model": "is not a setting: it is the teacher for sft, and otherwise the policy."})
+        return data
+
+
+def rewards_of(traces: Sequence[Trace]) -> list[float]:
+    rewards = [trace.reward for trace in traces if trace.reward is not None]
+    assert len(rewards) == len(traces), "a trace without a reward is dropped where the algorithm uses rewards"
+    return rewards
+
+
+def centred(values: Sequence[float]) -> list[float]:
+    """Less their mean. Exactly 0 where that is meant: crumbs from rounding would be trained on, and swell N_rl."""
+    mean = fmean(values)
+    return [0.0 if math.isclose(value, mean, rel_tol=1e-14) else value - mean for value in values]

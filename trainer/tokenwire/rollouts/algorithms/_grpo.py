@@ -1,32 +1,68 @@
 """GRPO: a trace's advantage is its reward less the mean of its group."""
 
+import logging
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from tokenwire.core._validation import StrictModel
 from tokenwire.rollouts._trace import Trace
-from tokenwire.rollouts.algorithms._base import Algorithm
+from tokenwire.rollouts.algorithms._base import Algorithm, AlgorithmConfig, centred, rewards_of
+
+log = logging.getLogger(__name__)
 
 
-class GrpoConfig(StrictModel):
+class LengthPenalty(StrictModel):
+    """A share of the group's mean reward. Each count is taken relative to the group's largest."""
+
+    type: Literal["linear"] = "linear"
+    num_output_tokens_weight: float = Field(default=0.25, ge=0)
+    num_input_tokens_weight: float = Field(default=0.1, ge=0)
+    num_turns_weight: float = Field(default=0.1, ge=0)
+
+    def shares(self, traces: Sequence[Trace]) -> list[float]:
+        columns = (
+            (self.num_output_tokens_weight, [trace.output_tokens for trace in traces]),
+            (self.num_input_tokens_weight, [trace.input_tokens for trace in traces]),
+            (self.num_turns_weight, [len(trace.turns) for trace in traces]),
+        )
+        units = [(weight / max(1, *counts), counts) for weight, counts in columns]
+        return [sum(unit * counts[index] for unit, counts in units) for index in range(len(traces))]
+
+
+class GroupRelativeConfig(AlgorithmConfig):
     least_group_size: ClassVar[int] = 2
 
-    type: Literal["grpo"] = "grpo"
     divide_by_std: bool = False
+    length_penalty: LengthPenalty | None = None
+
+
+class GrpoConfig(GroupRelativeConfig):
+    type: Literal["grpo"] = "grpo"
 
     def build(self) -> Algorithm:
         return Grpo(self)
 
 
 class Grpo(Algorithm):
-    def __init__(self, config: GrpoConfig) -> None:
+    def __init__(self, config: GroupRelativeConfig) -> None:
         self._config = config
+        self._warned = False
 
     def advantages(self, traces: Sequence[Trace]) -> list[float]:
-        rewards = [trace.reward for trace in traces]
-        if len(set(rewards)) == 1:
-            return [0.0] * len(rewards)  # exactly: a rounded mean would leave crumbs, and the group would be trained on
-        mean = fmean(rewards)
-        scale = stdev(rewards) + 1e-4 if self._config.divide_by_std else 1.0
-        return [(reward - mean) / scale for reward in rewards]
+        rewards = rewards_of(traces)
+        if penalty := self._config.length_penalty:
+            mean = fmean(rewards)
+            rewards = [reward - mean * share for reward, share in zip(rewards, penalty.shares(traces), strict=True)]
+            if mean < 0 and not self._warned:
+                self._warned = True
+                log.warning(
+                    "warning: a group of %s has a negative mean reward, which turns length_penalty into a bonus for "
+                    "length. Shift the rewards to 0 or above.",
+                    traces[0].env,
+                )
+        advantages = centred(rewards)
+        scale = stdev(rewards) + 1e-4 if self._config.divide_by_std and any(advantages) else 1.0
+        return [advantage / scale for advantage in advantages]

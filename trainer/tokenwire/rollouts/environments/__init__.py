@@ -4,7 +4,14 @@ from typing import Annotated
 
 from pydantic import SerializeAsAny
 
-from tokenwire.core._validation import one_of
+from tokenwire.rollouts._kinds import kind_of
+from tokenwire.rollouts.environments._alphabet_sort import AlphabetSortConfig
+from tokenwire.rollouts.environments._base import EnvironmentConfig
+from tokenwire.rollouts.environments._calculator import CalculatorConfig
+from tokenwire.rollouts.environments._dataset import DatasetConfig
+from tokenwire.rollouts.environments._nim import NimConfig
+from tokenwire.rollouts.environments._propose_reverse import ProposeReverseConfig
 from tokenwire.rollouts.environments._reverse import ReverseConfig
 
-EnvironmentConfig = Annotated[ReverseConfig, one_of(ReverseConfig), SerializeAsAny()]
+_BUILT_IN = (DatasetConfig, ReverseConfig, AlphabetSortConfig, CalculatorConfig, NimConfig, ProposeReverseConfig)
+AnyEnvironment = Annotated[EnvironmentConfig, kind_of(EnvironmentConfig, *_BUILT_IN), SerializeAsAny()]

@@ -1,15 +1,17 @@
 """What an environment is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic import Field
 
-from tokenwire.core import ParsedMessage
 from tokenwire.core._validation import StrictModel
-from tokenwire.rollouts._trace import Task
-from tokenwire.rollouts.algorithms import AlgorithmConfig
+from tokenwire.rollouts._config import GroupSize, SamplingOverrides
+from tokenwire.rollouts._episode import Episode
+from tokenwire.rollouts._trace import Task, Trace
+from tokenwire.rollouts.algorithms import AnyAlgorithm
 
 
 @dataclass(frozen=True)
@@ -20,24 +22,58 @@ class Baseline:
     reward: float
 
 
-class Environment(ABC):
-    """`best_reward`, where it is known, tells a solved task from one that gives no signal."""
+@dataclass(frozen=True)
+class Attempts:
+    """The traces of a group's episodes that have not failed. `step` is 0 before training."""
 
-    train_tasks: Sequence[Task]
-    eval_tasks: Sequence[Task]
+    task: Task
+    traces: list[Trace]
+    step: int
+    steps: int
+    evaluating: bool
+
+
+class Environment(ABC):
+    """`best_reward`, where it is known, tells a solved task from one that gives no signal.
+
+    `tools` are those that a task's prompt is rendered with, for the checks at start-up.
+    """
+
+    train_tasks: Sequence[Task] = ()
+    eval_tasks: Sequence[Task] = ()
+    tools: Sequence[Callable[..., Any]] = ()
     best_reward: float | None = None
     baseline: Baseline | None = None
+    no_reward_reason: str | None = None
+    times_its_scoring: bool = False
 
     @abstractmethod
-    async def rewards(self, task: Task, replies: Sequence[ParsedMessage]) -> list[float]:
-        """One for each reply of a group."""
+    async def play(self, task: Task, episode: Episode) -> None:
+        """Makes agents, takes their turns and rewards them. Many episodes run at once."""
+
+    async def score(self, attempts: Attempts) -> None:  # noqa: B027
+        """Sets the rewards that need a whole group."""
+
+    async def start(self) -> None:  # noqa: B027
+        """Runs once, before the first episode."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Runs once, however the run ends."""
 
 
-class BaseEnvironmentConfig(StrictModel):
+class EnvironmentConfig(StrictModel):
+    """`algo`, `sampling` and `group_size` replace the recipe's. `timeout` leaves out the time that models take."""
+
     type: str
     name: str | None = Field(default=None, min_length=1)
-    algo: AlgorithmConfig | None = None
+    algo: AnyAlgorithm | None = None
+    sampling: SamplingOverrides | None = None
+    group_size: GroupSize | None = None
+    timeout: float = Field(default=300.0, gt=0)
+
+    @abstractmethod
+    def build(self) -> Environment: ...
 
     @property
     def label(self) -> str:
-        return self.name or self.type
+        return self.name or self.type.rpartition(":")[2]

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations, permutations
 from typing import Literal
 
-from tokenwire.core import ParsedMessage
+from tokenwire.rollouts._episode import Episode
 from tokenwire.rollouts._trace import Task
-from tokenwire.rollouts.environments._base import BaseEnvironmentConfig, Baseline, Environment
+from tokenwire.rollouts.environments._base import Baseline, Environment, EnvironmentConfig
 
-_NAMES = (
+NAMES = (
     *("Alice", "Anna", "Ben", "Carl", "David", "Emma", "Frank", "Grace", "Henry", "Jack"),
     *("Kate", "Leo", "Lucy", "Mary", "Nick", "Oliver", "Paul", "Rose", "Sam", "Tom"),
 )
@@ -21,7 +21,7 @@ _LESSON = (
 _HELD_OUT_SETS = 16
 
 
-class ReverseConfig(BaseEnvironmentConfig):
+class ReverseConfig(EnvironmentConfig):
     type: Literal["reverse"] = "reverse"
 
     def build(self) -> Environment:
@@ -35,17 +35,26 @@ class Reverse(Environment):
     def __init__(self) -> None:
         # Whole sets are held out, so training sees no order of them. The split is the same whatever the run's seed.
         rng = random.Random(0)
-        sets = sorted(combinations(_NAMES, 3), key=lambda _: rng.random())
+        sets = sorted(combinations(NAMES, 3), key=lambda _: rng.random())
         self.eval_tasks = _tasks(sets[:_HELD_OUT_SETS])
         self.train_tasks = _tasks(sets[_HELD_OUT_SETS:])
 
-    async def rewards(self, task: Task, replies: Sequence[ParsedMessage]) -> list[float]:
-        return [float(reply.content.strip() == task.answer) for reply in replies]
+    async def play(self, task: Task, episode: Episode) -> None:
+        await solve(task, episode, "agent")
+
+
+async def solve(task: Task, episode: Episode, name: str) -> bool:
+    agent = episode.agent(name)
+    right: bool = (await agent.reply(task.prompt)).content.strip() == task.answer
+    agent.reward = float(right)
+    return right
+
+
+def reverse_task(names: Sequence[str]) -> Task:
+    answer = ", ".join(reversed(names))
+    prompt = [*_LESSON, {"role": "user", "content": ", ".join(names)}]
+    return Task(prompt=prompt, answer=answer, info={"demonstration": answer})
 
 
 def _tasks(sets: Iterable[Sequence[str]]) -> list[Task]:
-    return [
-        Task(prompt=[*_LESSON, {"role": "user", "content": ", ".join(order)}], answer=", ".join(reversed(order)))
-        for names in sets
-        for order in permutations(names)
-    ]
+    return [reverse_task(order) for names in sets for order in permutations(names)]

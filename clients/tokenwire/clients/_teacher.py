@@ -1,0 +1,30 @@
+"""A frozen model on a server that may be someone else's, and may serve several."""
+
+from typing import Any
+
+from tokenwire.clients._model import ModelClient
+from tokenwire.core import InputError
+from tokenwire.core._generate_api import ModelCard, ModelList
+
+
+class TeacherClient(ModelClient):
+    """Asks for `model` by name. Without `check_model` it does not look for that in /v1/models, and knows no context."""
+
+    _role = "teacher"
+
+    def __init__(self, url: str, model: str, *, check_model: bool = True, **options: Any) -> None:
+        super().__init__(url, **options)
+        self._model = model
+        self._card = None if check_model else ModelCard(id=model)
+
+    async def card(self) -> ModelCard:
+        if self._card is None:
+            cards = {card.id: card for card in (await self._peer.call("GET", "/v1/models", ModelList)).data}
+            if self._model not in cards:
+                raise InputError(
+                    f"The {self.name} serves {', '.join(cards)}, and not {self._model}. Correct teacher.name or "
+                    "teacher.base_url.",
+                    param="teacher.name",
+                )
+            self._card = cards[self._model]
+        return self._card

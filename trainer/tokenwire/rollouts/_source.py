@@ -1,0 +1,74 @@
+"""An environment with the algorithm that learns from it, and how it is sampled."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tokenwire.core import InputError, SamplingParams, TokenwireError
+from tokenwire.rollouts._config import SamplingConfig
+from tokenwire.rollouts._frozen import Model
+from tokenwire.rollouts._models import Models
+from tokenwire.rollouts._sampler import Voice
+from tokenwire.rollouts._tools import Toolbox
+from tokenwire.rollouts._trace import Task
+from tokenwire.rollouts._user_code import describe
+from tokenwire.rollouts.algorithms._base import Algorithm, AlgorithmConfig
+from tokenwire.rollouts.environments._base import Environment, EnvironmentConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    name: str
+    environment: Environment
+    algo: AlgorithmConfig
+    algorithm: Algorithm
+    sampling: SamplingConfig
+    group_size: int
+    timeout: float
+
+    @classmethod
+    def build(cls, env: EnvironmentConfig, algo: AlgorithmConfig, sampling: SamplingConfig, group_size: int) -> Self:
+        """Reads the data. It needs no service, so that bad data is refused before any starts."""
+        try:
+            environment, algorithm = env.build(), algo.build()
+        except TokenwireError:
+            raise
+        except Exception as error:
+            raise InputError(f"{env.label} cannot be built.\n{describe(error)}") from None
+        for split in ("train_tasks", "eval_tasks"):
+            tasks = getattr(environment, split)
+            if (split == "train_tasks" and not len(tasks)) or (len(tasks) and not isinstance(tasks[0], Task)):
+                raise InputError(f"{env.label} should have a list of Task in {split}, not {tasks!r:.60}.")
+        if algo.uses_rewards and environment.no_reward_reason:
+            raise InputError(f"{algo.type} learns from rewards, but {environment.no_reward_reason}")
+        Toolbox(environment.tools)
+        return cls(
+            name=env.label,
+            environment=environment,
+            algo=algo,
+            algorithm=algorithm,
+            sampling=sampling,
+            group_size=group_size,
+            timeout=env.timeout,
+        )
+
+    @property
+    def replays(self) -> bool:
+        """Whether the trainer has to normalise over the tokens that the sampler kept."""
+        return self.sampling.cuts and self.algo.rollout_model == "policy"
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.sampling.params(replay=self.replays)
+
+    async def voice(self, models: Models, model: Model, *, greedy: bool = False) -> Voice:
+        """What a teacher samples has to fit the policy too, which is trained on it."""
+        client = models.client(model)
+        contexts = [await each.context() for each in (client, models.policy)]
+        return Voice(
+            client=client,
+            params=SamplingParams(temperature=0, max_tokens=self.sampling.max_tokens) if greedy else self.params,
+            by_policy=model == "policy",
+            salt=models.salt(model),
+            context=min(filter(None, contexts), default=None),
+            observe=self.algorithm.observes and not greedy,
+        )
