@@ -73,6 +73,12 @@ def render_url(tiny):
         yield url
 
 
+@pytest.fixture(scope="session")
+def qwen3_url(qwen3):
+    with serving(render.create_app(str(qwen3), "qwen3")) as url:
+        yield url
+
+
 @pytest.fixture
 def policy_url(tiny):
     """A new one for each test, because tests push to it."""

@@ -10,9 +10,34 @@ LEAST = '# Zoë\nmodel = "owner/name"\n[[env]]\ntype = "reverse"\n'
 
 @pytest.mark.parametrize("name", BUILTINS)
 def test_resolved_recipe_reads_back_as_itself(name, tmp_path):
-    recipe = load_recipe(name, ["loss.type=dppo", "env.0.algo.divide_by_std=true"])
+    recipe = load_recipe(name, ["loss.type=dppo", "env.0.algo.type=rae"])
     (tmp_path / "recipe.json").write_text(recipe.model_dump_json())
     assert load_recipe(tmp_path / "recipe.json") == recipe
+
+
+@pytest.mark.parametrize("name", BUILTINS)
+def test_shipped_recipe_builds_its_environments(name):
+    (source,) = load_recipe(name).sources()
+    assert source.environment.train_tasks[0].prompt
+    assert source.environment.baseline
+
+
+def test_data_code_and_teachers_are_relative_to_the_recipe_and_in_set_to_the_shell(tmp_path, monkeypatch):
+    for folder in (tmp_path, tmp_path / "recipes"):
+        (folder / "big").mkdir(parents=True)
+        (folder / "mine.py").touch()
+    (tmp_path / "recipes/r.toml").write_text(
+        'model = "m"\nalgo = {type = "sft", teacher = {name = "big"}}\n[[env]]\ntype = "dataset"\npath = "a.csv"\n'
+        'eval_path = "owner/name"\nreward = ["mine:f", {function = "mine:g"}, "json:loads"]\ntools = ["mine:h"]\n'
+    )
+    monkeypatch.chdir(tmp_path)
+    recipe, beside = load_recipe("recipes/r.toml"), tmp_path / "recipes"
+    (env,) = recipe.env
+    assert (recipe.algo.teacher.name, env.path, env.eval_path) == (f"{beside}/big", f"{beside}/a.csv", "owner/name")
+    assert [part.function for part in env.reward] == [f"{beside}/mine.py:f", f"{beside}/mine.py:g", "json:loads"]
+    assert env.tools == [f"{beside}/mine.py:h"]
+    (env,) = load_recipe("recipes/r.toml", ["env.0.path=a.csv", "env.0.reward=mine:f"]).env
+    assert (env.path, env.reward[0].function) == (f"{tmp_path}/a.csv", f"{tmp_path}/mine.py:f")
 
 
 def test_set_reaches_tables_lists_and_the_renderer():
@@ -36,8 +61,13 @@ def test_set_keeps_a_date_as_text():
         ("loss.mask_low=0.1", "loss.mask_low is not a known key"),
         ("renderer.enable_thinking=false", "renderer.enable_thinking is not an option of chatml"),
         ("algo.type=gpro", "algo.type cannot be 'gpro'. Did you mean grpo"),
-        ("sampling.top_p=0.9", "sampling.top_p: the trainer cannot reproduce"),
-        ("sampling.top_k=20", "sampling.top_k: the trainer cannot reproduce"),
+        ("sampling.top_p=0.0", "sampling.top_p should be greater than 0"),
+        ("sampling.top_k=1", "sampling.top_k: 1 is greedy"),
+        ("env.0.group_size=1", "env.0.group_size must be at least 2"),
+        ("env.0.type=absent:Config", "env.0.type cannot be loaded: absent is neither a file beside the recipe"),
+        ("algo.type=json:JSONDecoder", "algo.type should name a subclass of tokenwire.rollouts.AlgorithmConfig"),
+        ("env=[{type='dataset', path='a.csv', split='test'}]", "env.0.split is for a hub dataset"),
+        ("env=[{type='dataset', path='a.csv', max_turns=3}]", "env.0.max_turns bounds the rounds of tool calls"),
         ("sampling.temperature=0", "sampling.temperature: training needs at least"),
         ("batch.group_size=1", "batch.group_size must be at least 2"),
         ("steps=true", "steps should be a valid integer, not True"),

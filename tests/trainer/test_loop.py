@@ -39,10 +39,11 @@ async def test_run_that_never_sees_a_signal_stops_and_says_so(run, tiny, tmp_pat
 
 
 async def test_solved_task_takes_flat_steps_and_exports(run, tiny, monkeypatch):
-    async def always_right(self, task, replies):
-        return [1.0] * len(replies)
+    async def always_right(self, attempts):
+        for trace in attempts.traces:
+            trace.reward = 1.0
 
-    monkeypatch.setattr(Reverse, "rewards", always_right)
+    monkeypatch.setattr(Reverse, "score", always_right)
     out = await run(tiny)
     assert [(row["policy_version"], row["loss"]) for row in read_rows(out / "metrics.jsonl")] == [
         (0, 0),

@@ -13,6 +13,8 @@ _MODULES = {
     "render": _RENDER,
     "embedded": (*_SERVER, *_MODEL),
     "train": _TRAIN,
+    "hub": ("datasets",),
+    "math": ("math_verify",),
     "local": (*_RENDER, *_TRAIN),
 }
 

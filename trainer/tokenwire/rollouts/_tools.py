@@ -69,8 +69,8 @@ def _described(name: str, function: Callable[..., Any], parameters: dict[str, An
     for parameter in doc.params:
         if parameter.arg_name in properties and parameter.description:
             properties[parameter.arg_name].setdefault("description", parameter.description)
-    rest = {key: parameters[key] for key in ("required", "$defs") if key in parameters}
-    schema = {"type": "object", "properties": properties, **rest}
+    schema: dict[str, Any] = {"type": "object", "properties": properties}
+    schema |= {key: parameters[key] for key in ("required", "$defs") if key in parameters}
     return {"name": name, "description": (doc.description or "").strip(), "parameters": schema}
 
 

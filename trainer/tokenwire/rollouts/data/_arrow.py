@@ -1,14 +1,14 @@
 """Parquet files and hub datasets, which both arrive as Arrow tables."""
 
-from importlib.util import find_spec
 from typing import Any
 
-from tokenwire.core import InputError, MissingExtraError
+from tokenwire.core import InputError
+from tokenwire.core._extras import require_extra
 from tokenwire.rollouts.data._table import Row, Table, check_unique, checked, spellings
 
 
 def read_parquet(raw: bytes, name: str, prompt_column: str) -> Table:
-    _require("pyarrow", "train", f"Reading {name}")
+    require_extra("train", f"Reading {name}")
     import pyarrow
     import pyarrow.parquet
 
@@ -23,7 +23,7 @@ def read_parquet(raw: bytes, name: str, prompt_column: str) -> Table:
 def read_hub(name: str, subset: str | None, split: str, prompt_column: str) -> Table:
     """`name` is a dataset on the Hugging Face hub, or a folder that is laid out like one."""
     label = f"{name} ({split})" if subset is None else f"{name} ({subset}, {split})"
-    _require("datasets", "hub", f"Reading the dataset {name}")
+    require_extra("hub", f"Reading the dataset {name}")
     import datasets
 
     try:
@@ -52,14 +52,6 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _require(module: str, extra: str, part: str) -> None:
-    if find_spec(module) is None:
-        raise MissingExtraError(
-            f"{part} needs the `{extra}` extra (missing: {module}). "
-            f"Install tokenwire[{extra}]; in a checkout: pip install '.[{extra}]'"
-        )
 
 
 def _one_line(error: BaseException) -> str:

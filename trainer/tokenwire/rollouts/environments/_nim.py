@@ -30,7 +30,7 @@ class Nim(Environment):
     There are too few piles to hold any out. What evaluation holds out is the opponent, which plays perfectly.
     """
 
-    baseline = Baseline("always taking 1", 0.0)
+    baseline = Baseline("always taking 1", -0.5)
 
     def __init__(self) -> None:
         self.train_tasks = self.eval_tasks = [Task(prompt=[*_LESSON, _tell(n)], info={"pile": n}) for n in _PILES]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,8 @@ def _tasks(config: RowsConfig, table: Table) -> list[RowTask]:
     assert prompt_column is not None, "a reader refuses a table without it"
     # Under the name that a function's parameter can have, and under the file's own.
     others = [column for column in table.columns if column != prompt_column]
-    names = {column_key(column): column for column in others} | {column: column for column in others}
+    keys = Counter(map(column_key, others))
+    names = {column_key(each): each for each in others if keys[column_key(each)] == 1} | {each: each for each in others}
     system = [{"role": "system", "content": config.system}] if config.system else []
 
     def task(row: Row) -> RowTask:

@@ -4,11 +4,11 @@ import math
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from tokenwire.core import InputError, MissingExtraError
+from tokenwire.core import InputError
+from tokenwire.core._extras import require_extra
 from tokenwire.core._tasks import gather
 from tokenwire.rollouts.rewards._config import BUILT_IN, RewardPart
 from tokenwire.rollouts.rewards._function import KEYWORDS, Result
@@ -58,11 +58,7 @@ class Rewards:
         if functions and (taken := [column for column in columns if column in KEYWORDS]):
             raise InputError(f"The column `{taken[0]}` has the name of an argument of reward functions. Rename it.")
         if any(part.function == "math" for part in self._parts):
-            if find_spec("math_verify") is None:
-                raise MissingExtraError(
-                    "The math reward needs the `math` extra (missing: math_verify). "
-                    "Install tokenwire[math]; in a checkout: pip install '.[math]'"
-                )
+            require_extra("math", "The math reward")
             functions[_MATH] = ["answers"]
         if functions:
             self._supervisor = Supervisor(Setup(functions, self._timeout, sys.path))

@@ -1,0 +1,153 @@
+"""The `dataset` environment, from files to rewards."""
+
+import csv
+import json
+
+import pyarrow.parquet
+import pytest
+
+from tests.scripted import collecting, first_group
+from tokenwire.core import InputError, TrainingError, parse_renderer
+from tokenwire.recipe import load_recipe
+
+ROWS = [{"prompt": f'Agent "{n}", Zoë;\nwho?', "answer": f"{n:03}"} for n in range(30)]
+REWARDS = """
+import math
+
+def shapes(prompts, completions, completion_ids, ground_truth, trainer_state, log_extra, **kwargs):
+    log_extra("seen", [list(each) for each in zip(prompts, completions, ground_truth)])
+    return [len(completions) + trainer_state.max_steps] * len(completion_ids)
+
+def sometimes(completions, **kwargs):
+    return [0, 1, math.nan, None]
+
+def never(completions, **kwargs):
+    return 1 / 0
+
+def double(n: int) -> int:
+    return 2 * n
+"""
+
+
+def save(path, rows=ROWS):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix in (".csv", ".tsv"):
+        with path.open("w", newline="", encoding="utf-16" if path.suffix == ".tsv" else "utf-8-sig") as file:
+            writer = csv.writer(file, delimiter="\t" if path.suffix == ".tsv" else ";")
+            writer.writerows([["My agents"], [], [key.title() for key in rows[0]], *(row.values() for row in rows)])
+    else:
+        path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
+    return path
+
+
+def settings(path, **keys):
+    return [f"env.0={{type='dataset', path='{path}'}}", *(f"env.0.{key}={value}" for key, value in keys.items())]
+
+
+def environment(path, *overrides, **keys):
+    return load_recipe("quickstart", [*settings(path, **keys), *overrides]).sources()[0].environment
+
+
+@pytest.fixture
+def mine(tmp_path):
+    (tmp_path / "mine.py").write_text(REWARDS)
+    return tmp_path / "mine.py"
+
+
+async def test_every_form_of_a_file_gives_the_same_ids_and_rewards(render_url, tmp_path):
+    def script(prompt, seed):
+        return prompt.split('"')[1].zfill(3 * (seed % 2))
+
+    batches = []
+    for suffix in ("jsonl", "json", "csv", "tsv", "parquet"):
+        given = settings(save(tmp_path / f"rows.{suffix}"))
+        async with collecting(render_url, script, *given, "batch.prompts=27") as (collector, _):
+            batches.append((await anext(collector.batches())).samples)
+    assert all(samples == batches[0] for samples in batches)
+    assert all(sample.trained_positions() for sample in batches[0])  # 007 is right, and 7 is not
+
+
+def test_held_out_split_ignores_the_order_of_rows_and_keeps_repeats_together(tmp_path):
+    one, other = environment(save(tmp_path / "a.json")), environment(save(tmp_path / "b.json", ROWS[::-1] * 2))
+    held_out = [task.text for task in one.eval_tasks]
+    assert (len(held_out), len(one.train_tasks), len(other.train_tasks)) == (3, 27, 54)
+    assert held_out == [task.text for task in other.eval_tasks]
+    assert not {task.text for task in other.train_tasks} & set(held_out)
+    assert not environment(tmp_path / "a.json", eval_size=0).eval_tasks
+
+
+def test_given_held_out_rows_that_are_trained_on_are_warned_of(tmp_path, caplog):
+    env = environment(save(tmp_path / "a.json", ROWS[:20]), eval_path=save(tmp_path / "b.jsonl", ROWS[18:]))
+    assert (len(env.train_tasks), len(env.eval_tasks)) == (20, 12)
+    assert caplog.messages == ["warning: 2 of 12 held-out prompts are also trained on, such as b.jsonl, line 1."]
+
+
+def test_baseline_is_the_commonest_answer(tmp_path):
+    rows = [{"q": str(n), "a": "yes" if n % 4 else "no"} for n in range(40)]
+    files = {"path": save(tmp_path / "a.json", rows[:20]), "eval_path": save(tmp_path / "b.json", rows[20:])}
+    assert environment(**files, prompt_column="q", answer_column="a").baseline.reward == 0.75
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "message"),
+    [
+        ([*ROWS, {"prompt": "x", "answer": " "}], {}, "a.jsonl, line 31: the answer is empty"),
+        ([*ROWS, {"prompt": "x", "answer": {"a": 1}}], {}, "a.jsonl, line 31: an answer should be text"),
+        (ROWS, {"answer_column": "gold"}, "grpo learns from rewards, but a.jsonl has no column 'gold'"),
+        (ROWS, {"answer_column": "gold", "reward": "contains"}, "A built-in reward needs answers"),
+        (ROWS[:1], {}, "holding out 1 leaves none to train on"),
+        ([{"prompt": [{"role": "assistant", "content": "4"}]}], {}, "line 1: the prompt ends with the assistant's"),
+        ([{"prompt": [{"role": "system", "content": "4"}]}], {"system": "Hi"}, "and env.system is set"),
+        (ROWS, {"eval_path": "absent.csv"}, "absent.csv"),
+        (ROWS, {"tools": "['json:absent']"}, "json has no absent"),
+    ],
+)
+def test_bad_data_is_refused_with_its_row_before_any_service_is_needed(tmp_path, rows, keys, message):
+    with pytest.raises(InputError) as error:
+        environment(save(tmp_path / "a.jsonl", rows), **keys)
+    assert message in str(error.value)
+
+
+async def test_distillation_needs_no_answers(render_url, tmp_path):
+    given = settings(save(tmp_path / "a.json"), answer_column="none")
+    async with collecting(render_url, lambda *_: "Hm", *given, "algo={type='opsd', demo_key='answer'}") as (c, _):
+        (evaluation,), batch = await c.evaluate(0), await anext(c.batches())
+    assert (evaluation.reward, evaluation.dropped) == (None, 0)
+    assert batch.groups[0].trained
+
+
+@pytest.mark.parametrize("chat", [False, True])
+async def test_function_is_called_as_trl_calls_it(qwen3_url, tmp_path, mine, chat):
+    prompt, said = [{"role": "user", "content": "Why?"}] if chat else "Why?", "<think>\nHm.\n</think>\n\nYes."
+    path = save(tmp_path / "a.json", [{"prompt": prompt, "Ground Truth": "007"}])
+    group = await first_group(qwen3_url, lambda *_: said, *settings(path, reward=f"{mine}:shapes", eval_size=0))
+    assert [trace.reward for trace in group.traces] == [2 + 20] * 2
+    assert group.traces[0].info["seen"] == [prompt, [{"role": "assistant", "content": said}] if chat else said, "007"]
+
+
+async def test_nan_and_none_are_dropped_and_leave_the_rest_of_the_group(render_url, tmp_path, mine):
+    given = settings(save(tmp_path / "a.json"), reward=f"{mine}:sometimes", group_size=4)
+    group = await first_group(render_url, lambda *_: "Hm", *given)
+    assert group.advantages == [-0.5, 0.5, None, None]
+    assert [trace.failure.cause for trace in group.traces[2:]] == ["reward"] * 2
+
+
+async def test_function_that_always_fails_stops_the_run_with_its_traceback(render_url, tmp_path, mine):
+    given = settings(save(tmp_path / "a.csv"), reward=f"{mine}:never")
+    async with collecting(render_url, lambda *_: "Hm", *given) as (collector, _):
+        with pytest.raises(TrainingError, match=r"(?s)at a\.csv, line \d+.*mine\.py.*return 1 / 0.*ZeroDivisionError"):
+            await collector.evaluate(0)
+
+
+async def test_tools_are_named_in_the_recipe(qwen3_url, tmp_path, mine):
+    def script(prompt, seed):
+        called = '<tool_call>\n{"name": "double", "arguments": {"n": 21}}\n</tool_call>'
+        return prompt.partition("<tool_response>\n")[2][:2] or called
+
+    given = settings(
+        save(tmp_path / "a.json", [{"prompt": "2 * 21?", "answer": 42}]), tools=[f"{mine}:double"], eval_size=0
+    )
+    renderer = parse_renderer({"name": "qwen3", "enable_thinking": False})
+    group = await first_group(qwen3_url, script, *given, renderer=renderer)
+    assert [(trace.reward, len(trace.turns)) for trace in group.traces] == [(1, 2)] * 2
