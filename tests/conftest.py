@@ -10,6 +10,8 @@ from tests.support import SMOLLM2, save_model, serving, tiny_module, tiny_tokeni
 from tokenwire.core import InputError
 from tokenwire.models._files import fetch
 from tokenwire.recipe import load_recipe
+from tokenwire.rollouts import _lengths
+from tokenwire.rollouts.environments import _alphabet_sort, _calculator, _reverse
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded, render
 from tokenwire.trainer._connect import Addresses, connect
@@ -87,8 +89,12 @@ def policy_url(tiny):
 
 
 @pytest.fixture
-def run(tmp_path, render_url, policy_url):
-    """A short run of the loop in this process. Gives its folder."""
+def run(tmp_path, render_url, policy_url, monkeypatch):
+    """A short run of the loop in this process, with few held-out tasks. Gives its folder."""
+    monkeypatch.setattr(_reverse, "_HELD_OUT_SETS", 1)
+    monkeypatch.setattr(_lengths, "_MEASURED", 4)
+    for module in (_alphabet_sort, _calculator):
+        monkeypatch.setattr(module, "_HELD_OUT", 4)
 
     async def run(model, *overrides, out="run", urls=(policy_url,), api_key="", recipe="quickstart", render=render_url):
         given = [f"model={model}", "steps=3", "batch.prompts=4", f"policy.urls={list(urls)}"]

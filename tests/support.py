@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -56,6 +57,7 @@ def tiny_module(kind="llama", seed=0, **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+@cache
 def tiny_tokenizer():
     """ChatML, with a vocabulary in which each word of the `reverse` task is one token."""
     core = tokenizers.Tokenizer(tokenizers.models.BPE())

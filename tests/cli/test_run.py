@@ -139,9 +139,37 @@ def test_check_prints_the_resolved_recipe():
     assert (resolved["optim"]["lr"], resolved["loss"]["eps"], resolved["renderer"]["name"]) == (2e-5, 0.3, "chatml")
 
 
+def test_run_starts_a_teacher_once_and_reads_the_users_files_beside_the_recipe(tmp_path, tiny):
+    recipe = shutil.copytree(tiny, tmp_path / "start").with_name("tiny.toml")
+    (tmp_path / "rows.csv").write_text("Prompt;Limit\n" + "".join(f"Anna {n};{n}\n" for n in range(10)))
+    (tmp_path / "mine.py").write_text(
+        "def short(completions, limit):\n"
+        "    return [1 / 0 if most == '3' else len(text) for text, most in zip(completions, limit)]\n"
+    )
+    recipe.write_text(
+        f'model = "{tiny}"\nsteps = 2\nbatch = {{prompts = 18, group_size = 1}}\nsampling.max_tokens = 4\n'
+        + "".join(
+            f'[[env]]\nname = "{algo}"\ntype = "dataset"\npath = "rows.csv"\nreward = "mine:short"\neval_size = 0\n'
+            f'algo = {{type = "{algo}", teacher = {{name = "start"}}}}\n'
+            for algo in ("opd", "sft")
+        )
+    )
+    result = tokenwire("run", recipe, "--out", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    assert not services_of(tmp_path / "start")
+    assert sorted(path.stem for path in (tmp_path / "out/logs").iterdir()) == ["policy", "render", "teacher"]
+    assert result.stdout.count("warning: opd dropped a rollout at rows.csv, line 5: The reward short") == 1
+    assert "ZeroDivisionError" in result.stdout
+    metrics = read_rows(tmp_path / "out/metrics.jsonl")
+    assert 2 <= sum(row["dropped"].get("reward", 0) for row in metrics) <= 4
+    assert all(abs(row["teacher_kl"]) < 1 and row["grad_norm"] > 0 for row in metrics)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("run quickstart --set env.0={type='dataset',path='absent.csv'}", "absent.csv"),
+        ("run reverse-opd --set algo.teacher.api_key_var=ABSENT", "ABSENT, which is not set"),
         ("run quickstart --set optim.lrr=1", "optim.lrr is not a known key"),
         ("run quickstart --set renderer.enable_thinking=false", "renderer.enable_thinking is not an option of chatml"),
         ("run quickstart --set model=./absent", "neither a folder nor a hub name"),

@@ -4,6 +4,7 @@ import json
 import shutil
 from datetime import date
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import renderers
@@ -12,9 +13,13 @@ from hypothesis import strategies as st
 
 from tests import vocabularies
 from tests.conversations import TOOLS, assistant, call, dialogues, replies, result, texts, tool, user
-from tokenwire.core import InputError, parse_renderer
+from tokenwire.clients import Completion
+from tokenwire.core import InputError, ParsedMessage, parse_renderer
 from tokenwire.core._render_api import ConfigRequest
 from tokenwire.core._renderer import RENDERER_FAMILIES
+from tokenwire.rollouts import Models, Task, Trace, Turn
+from tokenwire.rollouts._sample import branches
+from tokenwire.rollouts.algorithms._opsd import OpsdConfig
 from tokenwire.services.render._service import RenderService
 
 LIBRARY = [name for name in RENDERER_FAMILIES if name not in ("chatml", "muse-glimmer")]
@@ -224,3 +229,43 @@ def test_option_that_would_have_no_effect_is_refused(service_of, family, options
 def test_our_families_are_not_in_the_librarys_registry(service_of):
     assert service_of("chatml").render([user()]) and service_of("muse-glimmer").render([user()])
     assert not {"chatml", "muse-glimmer"} & set(renderers.base.RENDERER_REGISTRY)
+
+
+@pytest.mark.parametrize("family", RENDERER_FAMILIES)
+async def test_opsd_hint_adds_no_second_system_message_and_no_second_bos(service_of, family):
+    service, scored, sampled = service_of(family), [], [70, 71, 72]
+
+    async def render(messages, tools):
+        return service.render(messages)
+
+    async def score(ids, cache_salt):
+        scored.append(ids)
+        return [-float(token) for token in ids]
+
+    async def hinted(messages, placement):
+        done = Completion(
+            prompt_ids=service.render(messages),
+            completion_ids=sampled,
+            logprobs=[0.0] * 3,
+            weight_versions=[],
+            finish_reason="length",
+            message=ParsedMessage(content=""),
+        )
+        task = Task(prompt=messages, info={"demonstration": "HINT"})
+        (branch,) = branches(Trace(env="e", task=task, turns=[Turn(messages=messages, completion=done)]))
+        algorithm = OpsdConfig(placement=placement, template="{demonstration}").build()
+        sample = await algorithm.sample(branch, 0.0, Models(SimpleNamespace(render=render, score=score)))
+        assert (scored[-1][-3:], sample.reference_logprobs[-3:]) == (sampled, [-70, -71, -72])
+        return service.decode(done.prompt_ids), service.decode(scored[-1][:-3])
+
+    for messages in ([{"role": "system", "content": "RULES"}, user("QUERY")], [user("QUERY")]):
+        ruled = len(messages) == 2
+        plain, text = await hinted(messages, "user")
+        assert text == plain.replace("QUERY", "QUERY\n\nHINT")
+        plain, text = await hinted(messages, "system")
+        with_rules = service.decode(service.render([{"role": "system", "content": "RULES"}, user("QUERY")]))
+        assert text == with_rules.replace("RULES", "HINT\n\nRULES" if ruled else "HINT")
+        plain, text = await hinted(messages, "exchange")
+        assert text.index("QUERY") < text.index("HINT") < text.rindex("QUERY")
+        assert text.startswith(plain[: plain.index("QUERY")])
+        assert (text.count("RULES"), text.endswith(plain[plain.index("QUERY") :])) == (ruled, True)
