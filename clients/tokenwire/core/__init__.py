@@ -11,6 +11,7 @@ from tokenwire.core._errors import (
     TrainingError,
 )
 from tokenwire.core._generate_api import SamplingParams, VersionSpan
+from tokenwire.core._lora import LoraConfig
 from tokenwire.core._messages import Message, Tool
 from tokenwire.core._own_renderers import ChatMLRendererConfig, MuseGlimmerRendererConfig, PluginRendererConfig
 from tokenwire.core._render_api import Bridged, Include, ParsedMessage, ParsedToolCall, Rendered, RenderInfo, Span
@@ -23,6 +24,7 @@ __all__ = [
     "ChatMLRendererConfig",
     "Include",
     "InputError",
+    "LoraConfig",
     "Message",
     "MismatchError",
     "MissingExtraError",

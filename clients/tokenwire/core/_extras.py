@@ -6,7 +6,7 @@ from tokenwire.core._errors import MissingExtraError
 
 _SERVER = ("fastapi", "uvicorn", "prometheus_client", "huggingface_hub")
 _RENDER = (*_SERVER, "tokenizers", "fastokens", "jinja2", "orjson")
-_MODEL = ("torch", "transformers")
+_MODEL = ("torch", "transformers", "peft")
 _TRAIN = (*_MODEL, "pyarrow")
 _MODULES = {
     "server": _SERVER,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import xxhash
 from pydantic import BaseModel, Field
 
+from tokenwire.core._lora import LoraConfig
 from tokenwire.core._validation import StrictModel
 
 VERSION_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
@@ -82,6 +83,7 @@ class ServerState(WeightsVersion):
 
 class WeightsInfo(ServerState):
     tensors: dict[str, TensorSpec]
+    lora: LoraConfig | None = Field(default=None, description="Set where the tensors are an adapter's.")
 
 
 class CommitRequest(StrictModel):

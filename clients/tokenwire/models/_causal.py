@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from tokenwire.core import InputError, PrefixTree, TensorSpec, Weights
+from tokenwire.core import InputError, LoraConfig, PrefixTree, TensorSpec, Weights
 from tokenwire.core._engines import SAFETENSORS_DTYPES
+from tokenwire.core._lora import PEFT_PREFIX
 
 _DTYPE_NAMES = {getattr(torch, name): short for name, short in SAFETENSORS_DTYPES.items()}
 TORCH_DTYPES = {short: dtype for dtype, short in _DTYPE_NAMES.items()}
@@ -21,16 +22,18 @@ class CausalModel:
     """`no_tree_reason` is set where a tree's mask would give wrong results. Trees must then be single sequences."""
 
     def __init__(self, module: Any) -> None:
+        self.peft: Any = None
         # Eval mode also in training: dropout would make the trainer's logprobs differ from the sampler's.
         self.module = module.eval()
         self.config = module.config.get_text_config()
         self.device: torch.device = module.device
         self.no_tree_reason: str | None = None
-        self.no_tree_reason = self._rule_out_trees()
+        if self.device.type != "meta":
+            self.no_tree_reason = self._rule_out_trees()
 
     @classmethod
-    def load(cls, folder: Path) -> "CausalModel":
-        """In float32, on the GPU if there is one."""
+    def load(cls, folder: Path, *, on_host: bool = False) -> "CausalModel":
+        """In float32, on the GPU if there is one and `on_host` is not set."""
         transformers.logging.disable_progress_bar()
         try:
             with _LOADING:
@@ -42,7 +45,26 @@ class CausalModel:
         module, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"The model in {folder} lacks {len(missing)} tensors, such as {missing[0]}.")
-        return cls(module.cuda() if torch.cuda.is_available() else module)
+        return cls(module.cuda() if torch.cuda.is_available() and not on_host else module)
+
+    def add_lora(self, config: LoraConfig, seed: int = 0) -> None:
+        """Freezes the model, and adds an adapter that changes nothing yet. From now on the weights are its alone."""
+        import peft
+
+        layers = config.layers({name: each.shape for name, each in self.module.named_parameters()})
+        settings = peft.LoraConfig(
+            r=config.rank, lora_alpha=config.alpha, target_modules=layers, task_type="CAUSAL_LM"
+        )
+        with _LOADING, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed % 2**63)
+            self.peft = peft.get_peft_model(self.module, settings).eval()
+
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        """The parameters that change, by the names that they are pushed and saved under. A tied one appears once."""
+        parameters = dict(self.module.named_parameters())
+        if self.peft is None:
+            return parameters
+        return {PEFT_PREFIX + name.replace(".default.", "."): p for name, p in parameters.items() if ".lora_" in name}
 
     def logits(self, tree: PrefixTree, nodes: Sequence[int]) -> torch.Tensor:
         """A row of next-token logits for each of `nodes`."""
@@ -55,8 +77,8 @@ class CausalModel:
         return output.logits[0], output.cache
 
     def weights(self, dtype: str | None = None) -> Weights:
-        """A live view of the parameters, in safetensors' `dtype` if one is given. A tied one appears once."""
-        parameters = dict(self.module.named_parameters())
+        """A live view of `trained()`, in safetensors' `dtype` if one is given."""
+        parameters = self.trained()
         specs = {
             name: TensorSpec(dtype=dtype or _DTYPE_NAMES[p.dtype], shape=list(p.shape))
             for name, p in parameters.items()
@@ -76,7 +98,7 @@ class CausalModel:
     @torch.no_grad()
     def assign(self, weights: Weights) -> None:
         """Take on weights whose specs equal those of `weights()`."""
-        for name, parameter in self.module.named_parameters():
+        for name, parameter in self.trained().items():
             parameter.copy_(torch.frombuffer(weights.read(name), dtype=parameter.dtype).view(parameter.shape))
 
     def _forward(self, tree: PrefixTree, nodes: Sequence[int], start: int, **options: Any) -> Any:
