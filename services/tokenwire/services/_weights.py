@@ -7,7 +7,7 @@ from typing import Annotated, Protocol
 
 from fastapi import FastAPI, Path, Request
 
-from tokenwire.core import WeightsInfo
+from tokenwire.core import LoraConfig, WeightsInfo
 from tokenwire.core._weights_api import (
     CLAIM_SECONDS,
     VERSION_PATTERN,
@@ -47,7 +47,7 @@ class _Claim:
         self._run, self._until = run, time.monotonic() + seconds
 
 
-def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder]) -> None:
+def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder], lora: LoraConfig | None = None) -> None:
     staged: str | None = None
     claim, one_at_a_time, instance = _Claim(), asyncio.Lock(), secrets.token_hex(8)
 
@@ -58,7 +58,7 @@ def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder]) -> None:
     async def weights_info() -> WeightsInfo:
         """The version being served, and the tensors that a push must have."""
         engine = await loader.get()
-        return WeightsInfo(**vars(state(engine)), tensors=dict(engine.staging.specs))
+        return WeightsInfo(**vars(state(engine)), tensors=dict(engine.staging.specs), lora=lora)
 
     @app.put("/weights/{version}")
     async def stage_weights(version: _Name, request: Request) -> WeightsVersion:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 
+from tokenwire.core import InputError, LoraConfig
 from tokenwire.core._engines import Dtype
 from tokenwire.services._app import create_service
 from tokenwire.services._loader import Loader
@@ -15,18 +16,30 @@ if TYPE_CHECKING:
     from tokenwire.services.embedded._engine import Engine
 
 
-def create_app(model: str, *, frozen: bool = False, dtype: Dtype = "auto", api_key: str | None = None) -> FastAPI:
-    """A policy server, or with `frozen` a teacher, which has no `/weights` routes. `auto` is float32."""
+def create_app(
+    model: str,
+    *,
+    frozen: bool = False,
+    dtype: Dtype = "auto",
+    lora: LoraConfig | None = None,
+    api_key: str | None = None,
+) -> FastAPI:
+    """A policy server, or with `frozen` a teacher, which has no `/weights` routes. `auto` is float32.
+
+    With `lora`, the weights that a policy takes are those of such an adapter.
+    """
+    if frozen and lora:
+        raise InputError("A teacher takes no weights, so it cannot have an adapter. Leave out lora.", param="lora")
     metrics = CollectorRegistry()
 
     def load() -> "Engine":
         from tokenwire.services.embedded._engine import Engine  # torch takes seconds, and /health should not wait
 
-        return Engine(model, metrics, "float32" if dtype == "auto" else dtype)
+        return Engine(model, metrics, "float32" if dtype == "auto" else dtype, lora)
 
     loader = Loader(load)
     app = create_service("teacher" if frozen else "policy", loader, metrics, api_key=api_key, bad_input_status=400)
     add_model_routes(app, model, loader)
     if not frozen:
-        add_weights_routes(app, loader)
+        add_weights_routes(app, loader, lora)
     return app

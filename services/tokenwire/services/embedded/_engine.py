@@ -10,7 +10,7 @@ from functools import cached_property
 import tokenizers
 from prometheus_client import CollectorRegistry, Counter
 
-from tokenwire.core import InputError
+from tokenwire.core import InputError, LoraConfig
 from tokenwire.core._generate_api import Detokenized, GenerateRequest, GenerateResponse, Usage
 from tokenwire.core._weights_api import WeightsVersion
 from tokenwire.models._causal import CausalModel
@@ -25,10 +25,12 @@ _UNSTATED_CONTEXT = 8192  # recurrent models state none
 
 
 class Engine:
-    def __init__(self, name: str, metrics: CollectorRegistry, dtype: str) -> None:
+    def __init__(self, name: str, metrics: CollectorRegistry, dtype: str, lora: LoraConfig | None = None) -> None:
         self.name = name
         self._folder = fetch(name, weights=True)
         self._model = CausalModel.load(self._folder)
+        if lora:
+            self._model.add_lora(lora)
         self._model.narrow(dtype)
         config = self._model.config
         self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
