@@ -1,6 +1,7 @@
 """`tokenwire serve`."""
 
 import gc
+import json
 import logging
 import os
 import sys
@@ -14,6 +15,8 @@ import typer
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+
+    from tokenwire.core import LoraConfig
 
 SUPERVISED_VARIABLE = "_TOKENWIRE_SUPERVISED"
 
@@ -43,6 +46,10 @@ _Flags = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM FLAGS]", h
 _Mask = Annotated[
     bool,
     typer.Option("--sampling-mask", help="Have vLLM return the tokens that top-k and top-p kept, as embedded does."),
+]
+_Lora = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help="""Take a LoRA adapter in place of all weights: '{"rank": 16}', or '{}'."""),
 ]
 _Renderer = Annotated[
     str | None, typer.Option(metavar="NAME_OR_JSON", help="A family or a whole config. Default: inferred.")
@@ -93,6 +100,7 @@ def policy(
     engine: _Engine = Engine.AUTO,
     dtype: _Dtype = Precision.AUTO,
     sampling_mask: _Mask = False,
+    lora: _Lora = None,
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
     allow_no_key: _NoKey = False,
@@ -106,7 +114,9 @@ def policy(
             f"Anyone who reaches {host} could replace this policy's weights. "
             f"Set {API_KEY_VARIABLE}, or pass --allow-no-key."
         )
-    _listen(_model_server(model, engine, dtype, flags or [], frozen=False, sampling_mask=sampling_mask), host, port)
+    adapter = None if lora is None else _read_lora(lora)
+    service = _model_server(model, engine, dtype, flags or [], frozen=False, sampling_mask=sampling_mask, lora=adapter)
+    _listen(service, host, port)
 
 
 @app.command()
@@ -122,8 +132,26 @@ def teacher(
     _listen(_model_server(model, engine, dtype, flags or [], frozen=True), host, port)
 
 
+def _read_lora(text: str) -> "LoraConfig":
+    from tokenwire.core import InputError, LoraConfig
+    from tokenwire.core._validation import validate
+
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"""--lora is not valid JSON: {error}. Write it like '{{"rank": 16}}'.""") from None
+    return validate(LoraConfig, data, "--lora")
+
+
 def _model_server(
-    model: str, engine: Engine, dtype: Precision, flags: list[str], *, frozen: bool, sampling_mask: bool = False
+    model: str,
+    engine: Engine,
+    dtype: Precision,
+    flags: list[str],
+    *,
+    frozen: bool,
+    sampling_mask: bool = False,
+    lora: "LoraConfig | None" = None,
 ) -> "FastAPI":
     from tokenwire.core import InputError
     from tokenwire.core._access import resolve_key
@@ -134,6 +162,8 @@ def _model_server(
     if picked == "vllm":
         from tokenwire.services import vllm
 
+        if lora:
+            raise InputError("--lora needs --engine embedded.")
         return vllm.create_app(
             model, frozen=frozen, dtype=dtype.value, sampling_mask=sampling_mask, flags=flags, api_key=resolve_key()
         )
@@ -141,7 +171,7 @@ def _model_server(
         raise InputError(f"{flags[0]} is for vLLM, but {why}. Leave it out, or pass --engine vllm.")
     from tokenwire.services import embedded
 
-    return embedded.create_app(model, frozen=frozen, dtype=dtype.value, api_key=resolve_key())
+    return embedded.create_app(model, frozen=frozen, dtype=dtype.value, lora=lora, api_key=resolve_key())
 
 
 def _listen(service: "FastAPI", host: str, port: int, workers: int = 1) -> None:
