@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from tests.support import CONTEXT, END, plain_logprobs, tiny_module
+from tokenwire.core import LoraConfig
 from tokenwire.core._generate_api import GenerateParams, GenerateRequest
 from tokenwire.models._causal import CausalModel
 from tokenwire.services.embedded._batcher import Batcher
+from tokenwire.services.embedded._cache import can_gather
 from tokenwire.services.embedded._distribution import Distribution
 from tokenwire.services.embedded._stream import Stream
 
@@ -39,6 +41,7 @@ def logprobs(stream):
     ("kind", "settings"),
     [
         ("llama", {}),
+        ("llama", {"_attn_implementation": "eager"}),
         ("qwen3", {}),
         ("gpt2", {}),
         ("granite", {"logits_scaling": 4.0}),
@@ -68,6 +71,50 @@ def test_crowd_of_requests_gets_the_logprobs_of_plain_passes(kind, settings):
                 entry[token].logprob for token, entry in zip(ids[1:size], stream.prompt_logprobs[1:], strict=True)
             ]
             assert scores == pytest.approx(plain_logprobs(module, ids)[: size - 1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [
+        ("llama", {}, True),
+        ("gpt2", {}, True),
+        ("llama", {"_attn_implementation": "eager"}, False),
+        ("mistral", {"sliding_window": 16}, False),
+        ("doge", {}, False),  # it makes a mask of its own
+    ],
+)
+def test_ancestors_are_gathered_only_where_that_is_right(kind, settings, expected):
+    assert can_gather(CausalModel(tiny_module(kind, **settings))) == expected
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_ancestors_are_gathered_under_an_adapter(dtype, tolerance):
+    model = CausalModel(tiny_module())
+    model.add_lora(LoraConfig(rank=2))
+    for parameter in model.trained().values():
+        parameter.data.normal_(std=0.05)
+    model.narrow(dtype)
+    assert can_gather(model)
+    batcher = Batcher(model)
+    streams = submit(batcher, PROMPT, n=2, max_tokens=4)
+    drain(batcher)
+    for stream in streams:
+        assert logprobs(stream) == pytest.approx(plain_logprobs(model.module, stream.tokens())[-4:], abs=tolerance)
+
+
+def test_attention_grows_no_faster_than_the_number_of_streams(monkeypatch):
+    def counting(query, key, *rest, **options):
+        pairs[-1] += query.shape[-2] * key.shape[-2]
+        return attend(query, key, *rest, **options)
+
+    batcher, pairs, attend = Batcher(CausalModel(tiny_module())), [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    for requests in (3, 30):
+        pairs.append(0)
+        for first in range(requests):
+            submit(batcher, [first, *PROMPT], n=8, max_tokens=8)
+        drain(batcher)
+    assert pairs[1] < 12 * pairs[0]
 
 
 @pytest.fixture

@@ -1,13 +1,13 @@
 """Continuous batching. All running streams live in one prefix tree, and the KV cache has an entry per node."""
 
 from collections import defaultdict, deque
-from typing import Any
 
 import torch
 
 from tokenwire.core import PrefixTree
 from tokenwire.core._tree import ROOT
 from tokenwire.models._causal import CausalModel
+from tokenwire.services.embedded._cache import GatheredCache, MaskedCache, can_gather
 from tokenwire.services.embedded._distribution import Distribution
 from tokenwire.services.embedded._stream import Stream
 
@@ -27,10 +27,11 @@ class Batcher:
         self._cache_tokens = 0 if model.no_tree_reason else cache_tokens
         self._pass_tokens = float("inf") if model.no_tree_reason else pass_tokens
         self._tree = PrefixTree()
-        self._cache: Any = None
+        self._new_cache: type[GatheredCache | MaskedCache] = GatheredCache if can_gather(model) else MaskedCache
+        self._cache = self._new_cache(model)
 
     def clear_cache(self) -> None:
-        self._tree, self._cache = PrefixTree(), None
+        self._tree, self._cache = PrefixTree(), self._new_cache(self._model)
         for stream in self.running:
             stream.rewind()
 
@@ -81,8 +82,8 @@ class Batcher:
             for node in stream.path[stream.cursor :]:
                 readers[node].append(stream)
         nodes = sorted(readers)  # parents first, so each stream meets its positions in order
-        logits, self._cache = self._model.extend(self._tree, nodes, start, self._cache)
-        if logits.isnan().any():
+        logits = self._cache.extend(self._tree, nodes, start)
+        if logits.amax(-1).isnan().any():  # the maximum keeps a NaN, and is faster to find
             raise FloatingPointError(f"weights version {version} gives NaN logits")
         for node, row in zip(nodes, logits, strict=True):
             shared: dict[tuple[float, int, float], Distribution] = {}
@@ -97,7 +98,7 @@ class Batcher:
                     stream.sample(shared[settings], version)
 
     def _retire(self) -> None:
-        """Drop finished streams, and their nodes once there are enough: every token's attention pays for them."""
+        """Drop finished streams, and their nodes once there are enough to be worth a copy of the cache."""
         if not any(stream.finished for stream in self.running):
             return
         self.running = [stream for stream in self.running if not stream.finished]
@@ -109,6 +110,4 @@ class Batcher:
             renumbered = {old: new for new, old in enumerate(live)}
             for stream in self.running:
                 stream.path = [renumbered[node] for node in stream.path]
-            kept = torch.tensor(live, device=self._model.device)
-            for layer in self._cache.layers:
-                layer.keys, layer.values = layer.keys.index_select(-2, kept), layer.values.index_select(-2, kept)
+            self._cache.keep(live)
