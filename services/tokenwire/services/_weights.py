@@ -7,7 +7,7 @@ from typing import Annotated, Protocol
 
 from fastapi import FastAPI, Path, Request
 
-from tokenwire.core import LoraConfig, WeightsInfo
+from tokenwire.core import InputError, LoraConfig, WeightsInfo
 from tokenwire.core._weights_api import (
     CLAIM_SECONDS,
     VERSION_PATTERN,
@@ -45,6 +45,11 @@ class _Claim:
     def hold(self, run: str, seconds: float) -> None:
         self.check(run)
         self._run, self._until = run, time.monotonic() + seconds
+
+
+def check_lora(lora: LoraConfig | None, *, frozen: bool) -> None:
+    if frozen and lora:
+        raise InputError("A teacher takes no weights, so it cannot have an adapter. Leave out lora.", param="lora")
 
 
 def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder], lora: LoraConfig | None = None) -> None:

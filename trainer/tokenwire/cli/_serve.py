@@ -162,10 +162,14 @@ def _model_server(
     if picked == "vllm":
         from tokenwire.services import vllm
 
-        if lora:
-            raise InputError("--lora needs --engine embedded.")
         return vllm.create_app(
-            model, frozen=frozen, dtype=dtype.value, sampling_mask=sampling_mask, flags=flags, api_key=resolve_key()
+            model,
+            frozen=frozen,
+            dtype=dtype.value,
+            sampling_mask=sampling_mask,
+            lora=lora,
+            flags=flags,
+            api_key=resolve_key(),
         )
     if flags:
         raise InputError(f"{flags[0]} is for vLLM, but {why}. Leave it out, or pass --engine vllm.")

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 
-from tokenwire.core import InputError, LoraConfig
+from tokenwire.core import LoraConfig
 from tokenwire.core._engines import Dtype
 from tokenwire.services._app import create_service
 from tokenwire.services._loader import Loader
 from tokenwire.services._model_routes import add_model_routes
-from tokenwire.services._weights import add_weights_routes
+from tokenwire.services._weights import add_weights_routes, check_lora
 
 if TYPE_CHECKING:
     from tokenwire.services.embedded._engine import Engine
@@ -28,8 +28,7 @@ def create_app(
 
     With `lora`, the weights that a policy takes are those of such an adapter.
     """
-    if frozen and lora:
-        raise InputError("A teacher takes no weights, so it cannot have an adapter. Leave out lora.", param="lora")
+    check_lora(lora, frozen=frozen)
     metrics = CollectorRegistry()
 
     def load() -> "Engine":

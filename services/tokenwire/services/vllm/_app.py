@@ -7,8 +7,10 @@ import httpx
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CollectorRegistry
+from pydantic_core import to_json
 from starlette.routing import Match
 
+from tokenwire.core import LoraConfig
 from tokenwire.core._engines import Dtype, check_vllm_flags
 from tokenwire.services._app import create_service
 from tokenwire.services._body import read_body
@@ -16,8 +18,9 @@ from tokenwire.services._errors import RefusalError
 from tokenwire.services._hardware import vllm_command
 from tokenwire.services._loader import Loader
 from tokenwire.services._model_routes import add_model_routes
-from tokenwire.services._weights import add_weights_routes
+from tokenwire.services._weights import add_weights_routes, check_lora
 from tokenwire.services.vllm._engine import VllmEngine
+from tokenwire.services.vllm._lora import lora_flags, read_passed_on
 from tokenwire.services.vllm._mask import mask_flag
 from tokenwire.services.vllm._process import VllmProcess
 
@@ -30,17 +33,24 @@ def create_app(
     frozen: bool = False,
     dtype: Dtype = "auto",
     sampling_mask: bool = False,
+    lora: LoraConfig | None = None,
     flags: Sequence[str] = (),
     api_key: str | None = None,
 ) -> FastAPI:
-    """A policy server, or with `frozen` a teacher. `flags` go to `vllm serve`, which starts and stops with the app."""
+    """A policy server, or with `frozen` a teacher. `flags` go to `vllm serve`, which starts and stops with the app.
+
+    With `lora`, the weights that a policy takes are those of such an adapter.
+    """
+    check_lora(lora, frozen=frozen)
     check_vllm_flags(flags)
     vllm_command()
     if sampling_mask:
         flags = [mask_flag(), *flags]
+    if lora:
+        flags = [*lora_flags(lora, dtype), *flags]
     process = VllmProcess()
     loader: Loader[VllmEngine] = Loader(
-        lambda: VllmEngine(model, process, dtype, flags, frozen=frozen, fail=loader.fail), stop=process.stop
+        lambda: VllmEngine(model, process, dtype, flags, frozen=frozen, lora=lora, fail=loader.fail), stop=process.stop
     )
 
     async def vllm_metrics() -> bytes:
@@ -50,7 +60,7 @@ def create_app(
     app = create_service(name, loader, metrics, api_key=api_key, bad_input_status=400, more_metrics=vllm_metrics)
     add_model_routes(app, model, loader)
     if not frozen:
-        add_weights_routes(app, loader)
+        add_weights_routes(app, loader, lora)
     ours = list(app.routes)
 
     @app.api_route("/{path:path}", methods=_METHODS, include_in_schema=False)
@@ -61,12 +71,16 @@ def create_app(
         body, engine = await read_body(request.scope, request.receive), await loader.get()
         target = httpx.URL(raw_path=b"/" + request.scope["raw_path"].lstrip(b"/"))
         held = AsyncExitStack()
+        if engine.adapters and request.method != "GET":
+            fields = read_passed_on(target.path, body, model)
+            if adapter := await held.enter_async_context(engine.adapters.use()):
+                body = to_json(fields | {"model": adapter.name})
         try:
             http = await held.enter_async_context(engine.connections.take())
             options = {"content": body, "params": request.url.query, "headers": {"content-type": "application/json"}}
             reply = await held.enter_async_context(http.stream(request.method, target, **options))  # type: ignore[arg-type]
         except BaseException as error:
-            await held.aclose()
+            await held.__aexit__(type(error), error, error.__traceback__)
             if isinstance(error, httpx.TransportError):
                 raise RefusalError(502, f"vLLM does not answer: {error!r}") from None
             raise

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import httpx
 from fastapi import Response
 
 from tokenwire.clients._connections import Connections
-from tokenwire.core import InputError, ServiceError, TensorSpec
+from tokenwire.core import InputError, LoraConfig, ServiceError, TensorSpec
 from tokenwire.core._engines import SAFETENSORS_DTYPES, Dtype
 from tokenwire.core._generate_api import GenerateRequest
 from tokenwire.core._weights_api import WeightsVersion
@@ -24,7 +24,9 @@ from tokenwire.models._files import fetch, tensor_shapes
 from tokenwire.services._errors import RefusalError
 from tokenwire.services._hardware import gpus, vllm_command
 from tokenwire.services._staging import Staging
+from tokenwire.services.vllm._adapters import Adapters
 from tokenwire.services.vllm._command import arguments, environment
+from tokenwire.services.vllm._lora import stamped
 from tokenwire.services.vllm._mask import for_masking_vllm
 from tokenwire.services.vllm._process import VllmProcess
 
@@ -48,12 +50,15 @@ class VllmEngine:
         flags: Sequence[str],
         *,
         frozen: bool,
+        lora: LoraConfig | None,
         fail: Callable[[Exception], None],
     ) -> None:
         folder, socket, layout = fetch(model, weights=True), process.home / "socket", process.home / "layout.json"
-        self._fail, token = fail, secrets.token_hex()
+        self._model, self._fail, token = model, fail, secrets.token_hex()
         self._private = {"x-tokenwire-token": token}
         shapes = {} if frozen else tensor_shapes(folder)
+        if lora:
+            shapes = lora.shapes(shapes)
         command = [*vllm_command(), *arguments(model, folder, socket, dtype, flags, gpu=bool(gpus()))]
         log.info("Starting %s", subprocess.list2cmdline(command[: len(command) - len(flags)]))  # theirs may be secret
         vllm = process.start(command, environment(token, layout))
@@ -70,13 +75,17 @@ class VllmEngine:
 
         # Apart, so that a commit never waits for the requests that it has paused.
         self.connections, self._control = Connections(_MOST_IN_FLIGHT, connect), Connections(8, connect)
+        self.adapters = Adapters(lora, process.home, self._tell) if lora else None
         if not frozen:
             self._prepare_staging(shapes, facts, layout)
 
     async def generate(self, request: GenerateRequest) -> Response:
         if self._masks:
             request = for_masking_vllm(request)
-        return await self._ask(self.connections, "POST", "/inference/v1/generate", json=request.model_dump())
+        async with self.adapters.use() if self.adapters else nullcontext() as adapter:
+            body = request.model_dump() | ({"model": adapter.name} if adapter else {})
+            reply = await self._ask(self.connections, "POST", "/inference/v1/generate", json=body)
+        return stamped(reply, self._model, adapter) if adapter else reply
 
     async def detokenize(self, ids: list[int]) -> Response:
         return await self._ask(self._control, "POST", "/detokenize", json={"tokens": ids})
@@ -84,25 +93,40 @@ class VllmEngine:
     async def metrics(self) -> bytes:
         with suppress(RefusalError):
             lines = bytes((await self._ask(self._control, "GET", "/metrics", timeout=5)).body).splitlines(keepends=True)
-            return b"".join(line for line in lines if b"vllm:" in line[:12])
+            # That gauge has new series for every adapter, and never drops one.
+            return b"".join(line for line in lines if b"vllm:" in line[:12] and b"vllm:lora_requests_info" not in line)
         return b""
 
     async def load(self, version: str) -> float:
-        options = {"json": {"version": version}, "headers": self._private, "timeout": _LOAD_SECONDS}
         try:
-            reply = json.loads(bytes((await self._ask(self._control, "POST", "/tokenwire", **options)).body))
-            if "error" in reply:
-                raise RefusalError(500, reply["error"]["message"])
-            if set(reply["tensors"]) != {len(self.staging.specs)}:
-                raise RefusalError(500, f"Its workers took {reply['tensors']} of {len(self.staging.specs)} tensors.")
+            return await (self._add(self.adapters, version) if self.adapters else self._reload(version))
         except RefusalError as error:
             # A failed reload ruins the model, and only a new process is sure to be sound.
             failure = ServiceError(f"vLLM failed to load version {version}, so this server stops. {error.detail}")
             self._fail(failure)
             raise RefusalError(500, str(failure)) from None
+
+    async def _add(self, adapters: Adapters, version: str) -> float:
+        digest = await asyncio.to_thread(self.staging.weights.digest)
+        pause = await adapters.add(version, self.staging.weights)
+        self.served = WeightsVersion(version=version, digest=digest)
+        return pause
+
+    async def _reload(self, version: str) -> float:
+        reply = await self._tell("POST", {"version": version})
+        if set(reply["tensors"]) != {len(self.staging.specs)}:
+            raise RefusalError(500, f"Its workers took {reply['tensors']} of {len(self.staging.specs)} tensors.")
         digest = await asyncio.to_thread(self.staging.weights.digest)
         self.served = WeightsVersion(version=reply["version"], digest=digest)
         return float(reply["pause_seconds"])
+
+    async def _tell(self, method: str, body: dict[str, Any]) -> Any:
+        """Calls the plugin."""
+        options = {"json": body, "headers": self._private, "timeout": _LOAD_SECONDS}
+        reply = json.loads(bytes((await self._ask(self._control, method, "/tokenwire", **options)).body))
+        if "error" in reply:
+            raise RefusalError(500, reply["error"]["message"])
+        return reply
 
     async def _ask(self, connections: Connections, method: str, path: str, **options: Any) -> Response:
         try:

@@ -31,16 +31,18 @@ class Control:
         if scope.get("path") != _ROUTE or not secrets.compare_digest(token, self._token):
             await self._app(scope, receive, send)
             return
-        engine = scope["app"].state.engine_client
         try:
-            if scope["method"] == "POST":
-                reply = await _load(engine, (await Request(scope, receive).json())["version"])
-            else:
-                reply = _describe(engine.model_config)
-            response = JSONResponse(reply)
+            response = JSONResponse(await _answer(scope["app"].state, Request(scope, receive)))
         except Exception as error:
             response = JSONResponse({"error": {"message": repr(error)}}, 500)
         await response(scope, receive, send)
+
+
+async def _answer(state: Any, request: Request) -> dict[str, Any]:
+    if request.method == "GET":
+        return _describe(state.engine_client.model_config)
+    action: Any = {"POST": _load, "PUT": _add_adapter, "DELETE": _drop_adapter}[request.method]
+    return dict(await action(state, **await request.json()))
 
 
 def _describe(config: Any) -> dict[str, Any]:
@@ -57,9 +59,9 @@ def _is_tied(config: Any) -> bool:
     return bool(getattr(config.hf_text_config, "tie_word_embeddings", False))
 
 
-async def _load(engine: Any, version: str) -> dict[str, Any]:
+async def _load(state: Any, version: str) -> dict[str, Any]:
     """After a failure the engine stays paused, since it may hold half of each model."""
-    started = time.perf_counter()
+    engine, started = state.engine_client, time.perf_counter()
     # Neither a reload nor a new version clears the prefix cache.
     await engine.pause_generation(mode="keep", clear_cache=True)
     taken = await engine.collective_rpc("load_tokenwire_weights")
@@ -67,6 +69,24 @@ async def _load(engine: Any, version: str) -> dict[str, Any]:
     await engine.resume_generation()
     pause = time.perf_counter() - started
     return {"version": await engine.get_weight_version(), "tensors": taken, "pause_seconds": pause}
+
+
+async def _add_adapter(state: Any, name: str, number: int) -> dict[str, Any]:
+    """vLLM's own routes for this take any path from any request, so they stay off."""
+    from vllm.lora.request import LoRARequest  # type: ignore[import-not-found]
+
+    folder = Path(os.environ["TOKENWIRE_VLLM_LAYOUT"]).with_name(name)
+    adapter, started = LoRARequest(lora_name=name, lora_int_id=number, lora_path=str(folder)), time.perf_counter()
+    if not await state.engine_client.add_lora(adapter):
+        raise RuntimeError(f"The workers did not take {name}.")
+    state.openai_serving_models.lora_requests[name] = adapter
+    return {"pause_seconds": time.perf_counter() - started}
+
+
+async def _drop_adapter(state: Any, name: str, number: int) -> dict[str, Any]:
+    del state.openai_serving_models.lora_requests[name]
+    await state.engine_client.remove_lora(number)
+    return {}
 
 
 class Worker:
