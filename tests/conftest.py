@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from tests.support import SMOLLM2, save_model, serving, tiny_module, tiny_tokenizer, unavailable
@@ -16,7 +17,7 @@ from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded, render
 from tokenwire.trainer._connect import Addresses, connect
 from tokenwire.trainer._folder import RunFolder
-from tokenwire.trainer._loop import train
+from tokenwire.trainer._start import train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,6 +54,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def undecided(tmp_path_factory):
     """A tiny model that has been taught to reverse a list half of the time and to copy it otherwise."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "undecided"
+    with FileLock(folder.with_suffix(".lock")):  # one worker makes it for all
+        return folder if folder.exists() else save_model(half_taught(), folder)
+
+
+def half_taught():
     module, tokenizer, rng = tiny_module(), tiny_tokenizer(), random.Random(0)
     optimizer, tasks = torch.optim.AdamW(module.parameters(), lr=1e-3), Reverse().train_tasks
     for _ in range(500):
@@ -66,7 +74,7 @@ def undecided(tmp_path_factory):
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    return save_model(module, tmp_path_factory.mktemp("undecided"))
+    return module
 
 
 @pytest.fixture(scope="session")
@@ -96,11 +104,21 @@ def run(tmp_path, render_url, policy_url, monkeypatch):
     for module in (_alphabet_sort, _calculator):
         monkeypatch.setattr(module, "_HELD_OUT", 4)
 
-    async def run(model, *overrides, out="run", urls=(policy_url,), api_key="", recipe="quickstart", render=render_url):
+    async def run(
+        model,
+        *overrides,
+        out="run",
+        urls=(policy_url,),
+        api_key="",
+        recipe="quickstart",
+        render=render_url,
+        resume=False,
+    ):
         given = [f"model={model}", "steps=3", "batch.prompts=4", f"policy.urls={list(urls)}"]
         recipe = load_recipe(recipe, [*given, *overrides])
-        sources, folder = recipe.sources(), RunFolder(tmp_path / out, recipe)
+        sources, folder = recipe.sources(), RunFolder(tmp_path / out, recipe, resume=resume)
         async with AsyncExitStack() as stack:
+            stack.enter_context(folder)
             for source in sources:
                 stack.push_async_callback(source.environment.close)
                 await source.environment.start()

@@ -17,6 +17,7 @@ import tokenizers
 import torch
 import transformers
 import uvicorn
+from safetensors.torch import load_file
 
 from tokenwire.rollouts._sample import Sample
 from tokenwire.rollouts.environments._reverse import Reverse
@@ -34,6 +35,10 @@ VOCAB, CONTEXT, END = 400, 256, 2
 def read_rows(path):
     with path.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
+
+
+def weights_of(folder):
+    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())])
 
 
 def algorithm_cases(kind):
@@ -54,7 +59,8 @@ def tiny_module(kind="llama", seed=0, **settings):
     # Weights large enough that a token which sees the wrong context gets clearly other logits.
     rest = {"initializer_range": 0.1, "tie_word_embeddings": True}
     config = transformers.AutoConfig.for_model(kind, **shape | heads | tokens | rest | settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    attention = settings.get("_attn_implementation")
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
 @cache

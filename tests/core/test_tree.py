@@ -41,5 +41,6 @@ def test_cutting_loses_nothing_and_fills_each_tree_up_to_the_budget(sequences, b
     groups = cut_to_budget(sequences, budget)
     assert sorted(index for group in groups for index in group) == list(range(len(sequences)))
     for group, following in zip(groups, [*groups[1:], None], strict=True):
-        assert len(group) == 1 or distinct_prefixes([sequences[i] for i in group]) <= budget
-        assert following is None or distinct_prefixes([sequences[i] for i in [*group, following[0]]]) > budget
+        limit = max(budget, len(sequences[group[0]]) + budget // 2)
+        assert distinct_prefixes([sequences[i] for i in group]) <= limit
+        assert following is None or distinct_prefixes([sequences[i] for i in [*group, following[0]]]) > limit

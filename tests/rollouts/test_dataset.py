@@ -9,6 +9,7 @@ import pytest
 from tests.scripted import collecting, first_group
 from tokenwire.core import InputError, TrainingError, parse_renderer
 from tokenwire.recipe import load_recipe
+from tokenwire.rollouts._evaluation import evaluate
 
 ROWS = [{"prompt": f'Agent "{n}", Zoë;\nwho?', "answer": f"{n:03}"} for n in range(30)]
 REWARDS = """
@@ -112,7 +113,7 @@ def test_bad_data_is_refused_with_its_row_before_any_service_is_needed(tmp_path,
 async def test_distillation_needs_no_answers(render_url, tmp_path):
     given = settings(save(tmp_path / "a.json"), answer_column="none")
     async with collecting(render_url, lambda *_: "Hm", *given, "algo={type='opsd', demo_key='answer'}") as (c, _):
-        (evaluation,), batch = await c.evaluate(0), await anext(c.batches())
+        (evaluation,), batch = await evaluate(c, 0), await anext(c.batches())
     assert (evaluation.reward, evaluation.dropped) == (None, 0)
     assert batch.groups[0].trained
 
@@ -137,7 +138,7 @@ async def test_function_that_always_fails_stops_the_run_with_its_traceback(rende
     given = settings(save(tmp_path / "a.csv"), reward=f"{mine}:never")
     async with collecting(render_url, lambda *_: "Hm", *given) as (collector, _):
         with pytest.raises(TrainingError, match=r"(?s)at a\.csv, line \d+.*mine\.py.*return 1 / 0.*ZeroDivisionError"):
-            await collector.evaluate(0)
+            await evaluate(collector, 0)
 
 
 async def test_tools_are_named_in_the_recipe(qwen3_url, tmp_path, mine):

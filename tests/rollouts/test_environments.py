@@ -6,6 +6,7 @@ import pytest
 
 from tests.scripted import collecting, first_group
 from tokenwire.core import parse_renderer
+from tokenwire.rollouts._evaluation import evaluate
 from tokenwire.rollouts.environments import _alphabet_sort, _calculator, _reverse
 from tokenwire.rollouts.environments._reverse import Reverse
 
@@ -23,7 +24,7 @@ def asked(prompt):
 
 async def held_out(url, script, env, **options):
     async with collecting(url, script, f"env.0.type={env}", "sampling.max_tokens=999", **options) as (collector, _):
-        (evaluation,) = await collector.evaluate(0)
+        (evaluation,) = await evaluate(collector, 0)
         return evaluation
 
 

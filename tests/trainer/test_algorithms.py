@@ -14,7 +14,6 @@ from tokenwire.rollouts._tools import Toolbox
 from tokenwire.rollouts.environments._calculator import Calculator
 from tokenwire.services import embedded, render
 from tokenwire.services.embedded._engine import Engine
-from tokenwire.trainer._layout import MicroBatch
 from tokenwire.trainer._learner import Learner
 
 MINE = """
@@ -65,8 +64,7 @@ def gaps(monkeypatch):
     def measuring(self, number, batch):
         samples.extend(batch)
         picks = [(sample, positions) for sample in batch if (positions := sample.sampled_positions())]
-        with torch.no_grad():
-            ours = MicroBatch(picks).logprobs(self._model).tolist()
+        ours = self.logprobs(picks)
         theirs = [sample.sampler_logprobs[t] for sample, positions in picks for t in positions]
         found.extend(abs(a - b) for a, b in zip(ours, theirs, strict=True))
         return step(self, number, batch)

@@ -1,75 +1,53 @@
 import copy
+import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 
-from tests.support import make_sample, plain_logprobs, tiny_module
-from tokenwire.core import MismatchError, TrainingError
+from tests.gradients import MODELS, mixed_batch, padded_gradient, sampled_by, taught
+from tests.support import VOCAB, make_sample, plain_logprobs, tiny_module
+from tokenwire.core import MismatchError, PrefixTree, TrainingError
 from tokenwire.models._causal import CausalModel
 from tokenwire.recipe import load_recipe
+from tokenwire.trainer import _attention, _scorer
+from tokenwire.trainer._layout import MicroBatch
 from tokenwire.trainer._learner import Learner
-from tokenwire.trainer._loss import Tokens, loss
+from tokenwire.trainer._shard import local
 
 
 def learner_for(module, *overrides):
-    return Learner(CausalModel(module), load_recipe("quickstart", overrides))
-
-
-def sampled_by(module, prompt, completion, *, temperature=0.8, **columns):
-    logprobs = plain_logprobs(module, prompt + completion, temperature)[len(prompt) - 1 :]
-    return make_sample(prompt, completion, logprobs, temperature=temperature, **columns)
-
-
-def mixed_batch(module):
-    """Shared prompts, shared and repeated completions, two temperatures, and all three parts of the loss."""
-    rng, samples = random.Random(0), []
-    for index in range(18):
-        prompt = [*range(10, 30), 40 + index % 3]
-        completion = [rng.randrange(3, 5) for _ in range(rng.randint(1, 5))]
-        columns = rng.choice(
-            [
-                {"rl_weights": 1.0, "advantages": rng.uniform(-1, 1)},
-                {"ce_weights": 0.5},
-                {"ref_kl_weights": 1.0, "reference_logprobs": -2.0},
-            ]
-        )
-        samples.append(sampled_by(module, prompt, completion, temperature=rng.choice([0.8, 1.0]), **columns))
-    return samples
-
-
-def padded_gradient(module, samples, config):
-    longest = max(len(sample.token_ids) for sample in samples)
-    ids = torch.tensor([sample.token_ids + [0] * (longest - len(sample.token_ids)) for sample in samples])
-    logits = module(input_ids=ids, attention_mask=(ids != 0).long(), use_cache=False).logits
-    picks = [(sample, sample.trained_positions()) for sample in samples]
-    logprobs = [
-        (logits[row, t - 1] / sample.temperature).log_softmax(-1)[sample.token_ids[t]]
-        for row, (sample, positions) in enumerate(picks)
-        for t in positions
-    ]
-    tokens = Tokens.of(picks)
-    value = loss(torch.stack(logprobs), tokens, tokens.counts(), config)
-    return value.item(), torch.autograd.grad(value, list(module.parameters()))
+    return Learner.start(CausalModel(module), load_recipe("quickstart", overrides))
 
 
 @pytest.mark.parametrize("budget", [1, 30, 1024])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("llama", {"attention_dropout": 0.5}),
-        ("qwen3", {"tie_word_embeddings": False}),
+        *MODELS,
         ("granite", {"logits_scaling": 4.0}),
-        ("mistral", {"sliding_window": 16}),
+        ("gemma2", {"sliding_window": 16, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+        ("llama", {"_attn_implementation": "eager"}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ],
 )
-def test_tree_and_padded_gradients_agree(kind, settings, budget):
+def test_tree_and_padded_gradients_agree(kind, settings, budget, monkeypatch):
+    """The middle budget also has every pass run again for the backward one, in small blocks and chunks."""
+    if budget == 30:
+        monkeypatch.setattr(_attention, "_BLOCK", 7)
+        monkeypatch.setattr(_attention, "_MOST_NODES_KEPT", 0)
+        monkeypatch.setattr(_scorer, "_LOGITS_AT_ONCE", 2 * VOCAB)
     module = tiny_module(kind, **settings)
     samples = mixed_batch(module)
     expected_loss, expected = padded_gradient(module, samples, load_recipe("quickstart").loss)
-    learner = learner_for(module.train(), f"batch.micro_batch_tokens={budget}")
-    value, _, _ = learner.accumulate([(sample, sample.trained_positions()) for sample in samples])
+    again = ["trainer.activation_checkpointing=true"] * (budget == 30)
+    learner = learner_for(module.train(), f"batch.micro_batch_tokens={budget}", *again)
+    traits, fallback = learner._scorer.traits, kind in ("mistral", "gemma2", "lfm2")
+    assert (bool(learner.notes), traits.own_head) == (fallback, False)
+    assert traits.blocks == (not fallback and "_attn_implementation" not in settings)
+    value = learner.accumulate([(sample, sample.trained_positions()) for sample in samples]).loss
     assert value == pytest.approx(expected_loss, abs=1e-5)
     for parameter, gradient in zip(module.parameters(), expected, strict=True):
         assert (parameter.grad - gradient).abs().max() <= 1e-4 * min(1, gradient.abs().max())
@@ -118,10 +96,70 @@ def test_gradient_that_is_not_finite_is_not_applied():
 def test_small_steps_add_up_under_a_bfloat16_policy_while_the_model_is_what_is_served():
     module = tiny_module(num_hidden_layers=1)
     recipe = load_recipe("quickstart", ["optim={lr=1e-4, schedule='constant', weight_decay=0.0}", "steps=60"])
-    learner, norm = Learner(CausalModel(module), recipe, "BF16"), module.model.norm.weight
+    learner, norm = Learner.start(CausalModel(module), recipe, "BF16"), module.model.norm.weight
     moved = []
     for step in range(1, 61):
-        learner.step(step, [make_sample([5, 6], [7], ce_weights=1.0)])
+        learner.step(step, [taught([5, 6], [7])])
         assert all(torch.equal(each, each.bfloat16().float()) for each in module.parameters())
         moved.append((norm - 1).abs().max().item())
     assert moved[10] == 0 < moved[-1]  # half of bfloat16's spacing below 1 is 20 such steps
+
+
+@pytest.mark.parametrize(("dtype", "served"), [("float32", "F32"), ("float32", "BF16"), ("bfloat16", "BF16")])
+def test_100_steps_at_1e_6_move_a_weight_of_1_by_1e_4(dtype, served):
+    module = tiny_module(num_hidden_layers=1, hidden_size=16, intermediate_size=16)
+    optim = "optim={lr=1e-6, schedule='constant', weight_decay=0.0}"
+    learner = Learner.start(CausalModel(module), load_recipe("quickstart", [optim, f"trainer.dtype={dtype}"]), served)
+    for step in range(1, 101):
+        learner.step(step, [taught([5, 6], [7])])
+    master = local(learner._optimizer.tensors()["weights/model.norm.weight"])
+    assert (master - 1).abs().median().item() == pytest.approx(1e-4, rel=0.05)
+
+
+def test_stale_samples_are_trained_on_and_only_fresh_ones_must_match():
+    module = tiny_module()
+    fresh = sampled_by(module, [5, 6], [7, 8])
+    old = make_sample([5, 6], [7, 8], [each - 0.1 for each in fresh.sampler_logprobs[2:]], temperature=0.8)
+    old = replace(old, stale=True, rl_weights=[0, 0, 1, 1], advantages=[0, 0, 1, 1])
+    with pytest.raises(MismatchError):
+        learner_for(tiny_module()).step(1, [old, replace(fresh, temperature=1.0)])
+    update = learner_for(module).step(1, [old, fresh])
+    assert update.mismatch_kl < 1e-9 < update.grad_norm
+    assert update.off_policy_kl == pytest.approx(math.exp(0.1) - 1.1, rel=1e-3)
+
+
+def test_memory_for_the_backward_pass_has_no_logits_and_no_square_of_the_length(monkeypatch):
+    def kept_bytes(length):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        micro = MicroBatch(
+            [(each, each.trained_positions()) for each in (taught([1] * length, [n] * length) for n in (2, 3))]
+        )
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            graph = learner._scorer(micro)
+        assert graph.requires_grad
+        return sum(storages.values())
+
+    monkeypatch.setattr(_scorer, "_LOGITS_AT_ONCE", 50 * 20_000)
+    monkeypatch.setattr(_attention, "_MOST_NODES_KEPT", 256)
+    learner = learner_for(tiny_module(vocab_size=20_000), "trainer.activation_checkpointing=false")
+    short, long = kept_bytes(200), kept_bytes(2000)
+    assert long <= 10 * short
+    assert long < 4000 * 20_000 * 4 / 4  # a quarter of the logits
+    learner = learner_for(tiny_module(vocab_size=20_000))
+    assert kept_bytes(2000) < long / 5
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_block_mask_of_flex_attention_is_the_trees():
+    tree, rng = PrefixTree(), random.Random(0)
+    for _ in range(12):
+        tree.add(rng.choices(range(2), k=40))
+    query, key, value = torch.randn(3, 1, 2, len(tree), 16, generator=torch.Generator().manual_seed(0))
+    ours = flex_attention(query, key, value, block_mask=_attention.TreeLayout(tree, torch.device("cpu"))._block_mask)
+    plain = torch.nn.functional.scaled_dot_product_attention(query, key, value, torch.from_numpy(tree.mask()))
+    assert torch.allclose(ours, plain, atol=1e-5)

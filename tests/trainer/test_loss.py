@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,9 +43,9 @@ def test_loss_and_gradient_equal_the_reference(inputs, expected):
 @pytest.mark.parametrize(("inputs", "expected"), algorithm_cases("logprobs"))
 def test_logprobs_equal_the_reference(inputs, expected):
     logits, ids = torch.tensor(inputs["logits"], dtype=torch.float64), inputs["token_ids"]
-    model = SimpleNamespace(logits=lambda tree, nodes: logits[[tree.depths[node] for node in nodes]])
     sample = make_sample(ids[:1], ids[1:], temperature=inputs["temperature"])
-    ours = MicroBatch([(sample, sample.sampled_positions())]).logprobs(model)
+    micro = MicroBatch([(sample, sample.sampled_positions())])
+    ours = micro.logprobs(logits[micro.nodes], lambda rows: rows, chunk=2)
     assert [None, *ours.tolist()] == pytest.approx(expected["trainer_logprobs"], abs=1e-9)
 
 

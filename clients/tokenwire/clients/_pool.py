@@ -66,6 +66,7 @@ class PolicyPool:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._snapshot = Snapshot()
         self._version: str | None = None
+        self._published: list[str] = []
         self._fatal: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -113,6 +114,7 @@ class PolicyPool:
         await self._pushes()
         await asyncio.to_thread(self._snapshot.update, weights)
         self._version = version
+        self._published.append(version)
         for replica in self._replicas:
             replica.version = None
             self._catch_up(replica)
@@ -123,7 +125,7 @@ class PolicyPool:
     async def sample(
         self, prompt_ids: Sequence[int], sampling: SamplingParams, cache_salt: str | None
     ) -> list[Sampled]:
-        """From the least loaded replica. Only tokens stamped with the published version are ever returned."""
+        """From the least loaded replica. Its tokens are stamped with the published version, or with a later one."""
 
         async def call(model: ModelClient) -> tuple[list[Sampled], set[str]]:
             samples = await model.sample(prompt_ids, sampling, cache_salt)
@@ -144,9 +146,9 @@ class PolicyPool:
             replica = min(self.in_sync, key=lambda each: each.load)
             replica.load += load
             try:
-                version = replica.version
+                version, published = replica.version, len(self._published)
                 result, stamps = await replica.guard(call(replica.model))
-                if wrong := stamps - {version, self._version}:
+                if wrong := stamps - {version, *self._published[published:]}:
                     raise _StaleError(
                         f"The policy server at {replica.url} sampled from weights {', '.join(sorted(wrong))}, but this "
                         f"run last pushed {version}. It has restarted, or several servers share its address."

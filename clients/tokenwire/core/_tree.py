@@ -73,17 +73,20 @@ class PrefixTree:
 
 
 def cut_to_budget(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
-    """Indices of `sequences`, in groups whose trees have at most `budget` nodes. A longer sequence stands alone."""
+    """Indices of `sequences`, in groups whose trees have at most `budget` nodes.
+
+    A tree may always have half the budget beyond its first sequence, or a long prompt would be run for each reply.
+    """
     groups: list[list[int]] = []
-    size, previous = 0, list[int]()
+    size, limit, previous = 0, 0, list[int]()
     # In sorted order a sequence shares no more with any earlier one than with its neighbour.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         tokens = sequences[index]
         shared = next((i for i, (a, b) in enumerate(zip(previous, tokens, strict=False)) if a != b), len(previous))
         size += len(tokens) - shared
-        if size > budget or not groups:
+        if size > limit or not groups:
             groups.append([])
-            size = len(tokens)
+            size, limit = len(tokens), max(budget, len(tokens) + budget // 2)
         groups[-1].append(index)
         previous = tokens
     return groups

@@ -86,7 +86,7 @@ class CausalModel:
 
         def read(name: str) -> memoryview:
             tensor = parameters[name].detach().to(TORCH_DTYPES[specs[name].dtype]).cpu()
-            return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())
+            return tensor.reshape(-1).view(torch.uint8).numpy().data
 
         return Weights(specs, read)
 

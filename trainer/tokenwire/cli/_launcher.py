@@ -28,6 +28,8 @@ class LocalService:
         self._log = logs / f"{name}.log"
         self._ready = False
         logs.mkdir(exist_ok=True)
+        if self._log.exists():  # of the run that this one resumes
+            self._log.replace(self._log.with_suffix(".log.previous"))
         # The files are downloaded by now, so every process uses the same revision and none waits for the hub.
         hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         with self._log.open("wb") as log:

@@ -26,22 +26,23 @@ _Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as optim.lr=1e-5.")
 ]
 _Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. Default: a new one in runs/.")]
+_Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")]
 
 
 @app.command()
-def run(recipe: _Recipe, overrides: _Set = None, out: _Out = None) -> None:
+def run(recipe: _Recipe, overrides: _Set = None, out: _Out = None, resume: _Resume = False) -> None:
     """Start the services that have no URL, train, and stop them."""
     from tokenwire.cli._run import run_recipe
 
-    run_recipe(recipe, overrides or [], out, launch=True)
+    run_recipe(recipe, overrides or [], out, launch=True, resume=resume)
 
 
 @app.command()
-def train(recipe: _Recipe, overrides: _Set = None, out: _Out = None) -> None:
-    """Run the trainer alone, against the recipe's URLs."""
+def train(recipe: _Recipe, overrides: _Set = None, out: _Out = None, resume: _Resume = False) -> None:
+    """Run the trainer alone, against the recipe's URLs. Also under torchrun."""
     from tokenwire.cli._run import run_recipe
 
-    run_recipe(recipe, overrides or [], out, launch=False)
+    run_recipe(recipe, overrides or [], out, launch=False, resume=resume)
 
 
 @app.command()

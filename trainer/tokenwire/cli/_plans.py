@@ -4,9 +4,11 @@ import json
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from tokenwire.cli._placement import Place, place
 from tokenwire.core import InputError
+from tokenwire.core._access import is_loopback
 from tokenwire.core._renderer import dump_renderer
 from tokenwire.recipe import Recipe
 from tokenwire.recipe._recipe import PolicyConfig
@@ -19,27 +21,35 @@ class Plan(NamedTuple):
     environment: dict[str, str]
 
 
-def plan_render(recipe: Recipe) -> Plan:
-    renderer = [] if recipe.renderer is None else [f"--renderer={json.dumps(dump_renderer(recipe.renderer))}"]
-    return Plan(["render", f"--model={recipe.model}", *renderer], {})
+class Plans(NamedTuple):
+    """`apart` says that the trainer has a GPU which the policy does not use, so that both can work at once."""
+
+    render: list[Plan]
+    policies: list[Plan]
+    teachers: list[Plan]
+    apart: bool
 
 
-def plan_models(
-    recipe: Recipe, teachers: Sequence[FrozenModelConfig], *, replay: bool
-) -> tuple[list[Plan], list[Plan]]:
-    """Those of the policy's replicas, and one for each teacher. It also confines this process to the trainer's GPU."""
-    own_policy = not recipe.policy.urls
-    policy_places: Sequence[Place | None] = [None] * own_policy
+def plan_services(recipe: Recipe, *, replay: bool) -> Plans:
+    """For those without a URL. If one needs a GPU, it also confines this process to the trainer's."""
+    urls, teachers, present = recipe.policy.urls, [each for each in recipe.teachers if not each.base_url], gpus()
+    policy_places: Sequence[Place | None] = [] if urls else [None]
     teacher_places: Sequence[Place | None] = [None] * len(teachers)
-    if (own_policy or teachers) and (present := gpus()):
+    if present and (teachers or not urls):
         placement = place(present, len(teachers))
         os.environ["CUDA_VISIBLE_DEVICES"] = placement.trainer
         print(f"the trainer has GPU {placement.trainer}", flush=True)
-        policy_places, teacher_places = placement.policies if own_policy else [], placement.teachers
-    mask = ["--sampling-mask"] if replay else []
-    return (
-        [_plan("policy", recipe.model, recipe.policy, where, mask) for where in policy_places],
+        policy_places, teacher_places = [] if urls else placement.policies, placement.teachers
+    renderer = [] if recipe.renderer is None else [f"--renderer={json.dumps(dump_renderer(recipe.renderer))}"]
+    more = (["--sampling-mask"] if replay else []) + (
+        [f"--lora={recipe.lora.model_dump_json()}"] if recipe.lora else []
+    )
+    remote = bool(urls) and not any(is_loopback(urlsplit(url).hostname or "") for url in urls)
+    return Plans(
+        [] if recipe.render.url else [Plan(["render", f"--model={recipe.model}", *renderer], {})],
+        [_plan("policy", recipe.model, recipe.policy, where, more) for where in policy_places],
         [_plan("teacher", each.name, each, where, []) for each, where in zip(teachers, teacher_places, strict=True)],
+        apart=len(present) > 1 or (bool(present) and remote),
     )
 
 

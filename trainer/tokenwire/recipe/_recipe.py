@@ -4,11 +4,11 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from tokenwire.core import RendererConfig
+from tokenwire.core import LoraConfig, RendererConfig
 from tokenwire.core._access import check_url
 from tokenwire.core._engines import Dtype, EngineName, check_vllm_flags
 from tokenwire.core._validation import StrictModel, refuse
-from tokenwire.recipe._training import IpoLoss, LossConfig, OptimConfig
+from tokenwire.recipe._training import CheckpointConfig, IpoLoss, LossConfig, OptimConfig, TrainerConfig
 from tokenwire.rollouts._config import BatchConfig, SamplingConfig
 from tokenwire.rollouts._frozen import FrozenModelConfig
 from tokenwire.rollouts._source import Source
@@ -56,12 +56,16 @@ class Recipe(StrictModel):
     model: str = Field(min_length=1)
     steps: int = Field(default=20, ge=1)
     seed: int = 0
+    max_off_policy_steps: int | None = Field(default=None, ge=0, le=64)
     renderer: RendererConfig | None = None
     algo: AnyAlgorithm = GrpoConfig()
     loss: LossConfig = IpoLoss()
     batch: BatchConfig = BatchConfig()
     sampling: SamplingConfig = SamplingConfig()
     optim: OptimConfig = OptimConfig()
+    lora: LoraConfig | None = None
+    trainer: TrainerConfig = TrainerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     env: list[AnyEnvironment] = Field(min_length=1)
     render: RenderConfig = RenderConfig()
     policy: PolicyConfig = PolicyConfig()

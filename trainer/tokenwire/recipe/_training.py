@@ -1,4 +1,4 @@
-"""A recipe's [optim] and [loss]."""
+"""A recipe's [optim], [trainer], [checkpoint] and [loss]."""
 
 from typing import Annotated, Literal
 
@@ -18,6 +18,20 @@ class OptimConfig(StrictModel):
     def lr_at(self, step: int, steps: int) -> float:
         """Step 1 has the full rate, and linear decay would reach 0 one step after the last."""
         return self.lr * (1 - (step - 1) / steps) if self.schedule == "linear" else self.lr
+
+
+class TrainerConfig(StrictModel):
+    """These change speed and memory, and not what is learned."""
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    activation_checkpointing: Literal["auto", True, False] = "auto"
+
+
+class CheckpointConfig(StrictModel):
+    """With `every` 0, one is written only when the run is stopped. With `keep` 0, none ever is."""
+
+    every: int = Field(default=50, ge=0)
+    keep: int = Field(default=2, ge=0)
 
 
 class IpoLoss(StrictModel):

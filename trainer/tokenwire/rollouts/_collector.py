@@ -1,34 +1,37 @@
-"""Pulls groups of rollouts through the InferenceClient, for training and for evaluation."""
+"""Pulls batches of rollouts through the InferenceClient, while the trainer works on earlier ones.
+
+sampler   | batch 1 | batch 2 |    | batch 3 |         Batch n starts once version n - 1 - lookahead is published,
+trainer             | step 1, push | step 2, push |    so the sampler waits when it is that far ahead.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import json
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from statistics import fmean
+from typing import Any
 
-from tokenwire.core import InputError, MismatchError
+from tokenwire.core import InputError
 from tokenwire.core._tasks import gather
 from tokenwire.rollouts._models import Models
 from tokenwire.rollouts._play import play
-from tokenwire.rollouts._results import Batch, Comparison, Evaluation, Group, mean_reward
+from tokenwire.rollouts._results import Batch, Group
 from tokenwire.rollouts._sample import Sample, branches
-from tokenwire.rollouts._sampler import Voice
 from tokenwire.rollouts._schedule import derive_seed, task_index
-from tokenwire.rollouts._signal import FailureWatch, SignalWatch, all_failed
+from tokenwire.rollouts._signal import FailureWatch, SignalWatch
 from tokenwire.rollouts._source import Source
 from tokenwire.rollouts._trace import DroppedError, Task, Trace, Turn
 from tokenwire.rollouts._versions import Versions
-from tokenwire.rollouts.algorithms._base import Reference
 
-_EVALUATED_AT_ONCE = 512
-_TASKS_COMPARED = 32
 _PROBE_PROMPT = [{"role": "user", "content": "Hi"}]
-_PROBE_TOKENS = 4
+_PROBE = {"max_tokens": 4, "ignore_eos": True}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collector:
-    """Strictly on-policy: step n takes only tokens that the server stamped with version n - 1 of this run."""
+    """Step n takes only tokens that the server stamped with this run's versions n - 1 - `lookahead` to n - 1.
+
+    A group with nothing to train on is made up for by the next task's, for up to `refills` rounds.
+    """
 
     models: Models
     versions: Versions
@@ -36,54 +39,94 @@ class Collector:
     prompts: int
     steps: int
     seed: int
+    lookahead: int = 0
+    refills: int = 0
 
-    async def batches(self) -> AsyncIterator[Batch]:
-        """A batch is sampled when it is asked for, so push the weights before asking."""
-        signal, failures = SignalWatch(self.steps), FailureWatch(self.steps)
-        for step in range(1, self.steps + 1):
-            batch = await self._batch(step)
-            failures.observe(batch)
-            yield batch
-            signal.observe(batch)
+    async def batches(self, done: int = 0, state: Mapping[str, Any] | None = None) -> AsyncGenerator[Batch]:
+        """From step `done` + 1 on, given that batch's `state`. Publish a step's weights before asking for the next."""
+        ready, room = asyncio.Queue[Batch | Exception](), asyncio.Semaphore(self.lookahead)
+        sampler = asyncio.create_task(self._sample(done, state or {}, ready, room))
 
-    async def evaluate(self, step: int) -> list[Evaluation]:
-        """A greedy episode of every held-out task, from the weights that `step` published."""
-        evaluations, slots = [], asyncio.Semaphore(_EVALUATED_AT_ONCE)
+        async def take() -> Batch:
+            room.release()
+            if isinstance(batch := await ready.get(), Exception):
+                raise batch
+            return batch
 
-        async def attempt(source: Source, task: Task, voice: Voice, index: int) -> list[Trace]:
-            async with slots:
-                return await self._once(source, task, voice, index, step, evaluating=True)
+        try:
+            for step in range(done + 1, self.steps + 1):
+                # Asked first, so that it does not queue at the server behind a whole batch.
+                early = asyncio.create_task(self._probe(step)) if self.lookahead else None
+                try:
+                    batch = await take()
+                    fresh = any(sample.sampled_positions() for sample in batch.samples)
+                    probes = await early if early else [] if fresh else await self._probe(step)
+                finally:
+                    if early and not early.cancel():
+                        early.exception()
+                yield replace(batch, probes=probes)
+            await sampler
+            if not ready.empty():
+                await take()
+        finally:
+            sampler.cancel()
+            await asyncio.wait([sampler])
 
+    def check_state(self, state: Mapping[str, Any]) -> None:
         for source in self.sources:
-            if tasks := source.environment.eval_tasks:
-                voice = await source.voice(self._models(step), "policy", greedy=True)
-                episodes = await gather(attempt(source, task, voice, index) for index, task in enumerate(tasks))
-                evaluation = Evaluation(step, source.name, episodes, source.environment.baseline)
-                if evaluation.dropped == len(tasks):
-                    raise all_failed("the held-out tasks", evaluation.traces)
-                self._check_version(evaluation.traces, step)
-                evaluations.append(evaluation)
-        return evaluations
+            if state["tasks"][source.name] != source.fingerprint:
+                raise InputError(
+                    f"--resume cannot go on with {source.name}: its training prompts, or their order, have changed "
+                    "since the checkpoint. Some would be trained twice, and some never."
+                )
 
-    async def compare(self) -> list[Comparison]:
-        """For each environment that distils, whether there is anything to learn."""
-        return [
-            await self._compare(each, each.algorithm.reference) for each in self.sources if each.algorithm.reference
-        ]
+    def at(self, version: int) -> Models:
+        return replace(self.models, version=self.versions.name(version))
 
-    async def _batch(self, step: int) -> Batch:
-        models, slots = self._models(step - 1), range((step - 1) * self.prompts, step * self.prompts)
+    async def _sample(
+        self, done: int, state: Mapping[str, Any], ready: asyncio.Queue[Batch | Exception], room: asyncio.Semaphore
+    ) -> None:
+        """`slot` counts prompts over the whole run."""
+        try:
+            slot = state.get("slot", 0)
+            signal = SignalWatch(self.steps, state.get("signal", False))
+            failures = FailureWatch(self.steps, state.get("worked", ()))
+            for source in self.sources if state else ():
+                source.algorithm.restore(state["algorithms"][source.name])
+            for step in range(done + 1, self.steps + 1):
+                await room.acquire()
+                allowed, groups = range(max(step - 1 - self.lookahead, done), step), list[Group]()
+                for _ in range(1 + self.refills):
+                    if missing := self.prompts - sum(group.trained for group in groups):
+                        groups += await self._groups(range(slot, slot + missing), step, allowed)
+                        slot += missing
+                failures.observe(step, groups)
+                signal.observe(groups)
+                after = {
+                    "slot": slot,
+                    "signal": signal.seen,
+                    "worked": sorted(failures.worked),
+                    "tasks": {source.name: source.fingerprint for source in self.sources},
+                    "algorithms": {source.name: source.algorithm.state() for source in self.sources},
+                }
+                oldest = self.versions.oldest((trace for group in groups for trace in group.traces), allowed)
+                batch = Batch(step, step - 1 if oldest is None else oldest, groups, [], json.loads(json.dumps(after)))
+                ready.put_nowait(batch)
+                signal.check(batch)
+        except Exception as error:
+            ready.put_nowait(error)
+
+    async def _groups(self, slots: range, step: int, allowed: range) -> list[Group]:
+        models = self.at(allowed.start)
         played = await gather(self._play(slot, step, models) for slot in slots)
         # In the order of the slots, whichever ended first, because an algorithm may keep state.
         advantages = [source.algorithm.score_group(traces) for source, traces in played]
-        groups = await gather(_group(*pair, each, models) for pair, each in zip(played, advantages, strict=True))
-        compared = any(sample.sampled_positions() for group in groups for sample in group.samples)
-        probes = [] if compared else [await self._probe(step, models)]
-        self._check_version([*(trace for group in groups for trace in group.traces), *probes], step - 1)
-        return Batch(step, step - 1, groups, [branch.sample() for probe in probes for branch in branches(probe)])
+        return await gather(
+            self._group(*pair, each, models, allowed) for pair, each in zip(played, advantages, strict=True)
+        )
 
     async def _play(self, slot: int, step: int, models: Models) -> tuple[Source, list[Trace]]:
-        """`slot` counts prompts over the whole run. The environments take turns."""
+        """The environments take turns."""
         position, turn = divmod(slot, len(self.sources))
         source = self.sources[turn]
         tasks = source.environment.train_tasks
@@ -94,73 +137,32 @@ class Collector:
             source, task, voice, episodes=size, seed=seed, step=step, steps=self.steps, evaluating=False
         )
 
-    async def _probe(self, step: int, models: Models) -> Trace:
-        """So that a step which the policy has no part in still checks the weights that it serves."""
-        source = next((each for each in self.sources if each.replays), self.sources[0])
+    async def _group(
+        self, source: Source, traces: list[Trace], advantages: list[float | None], models: Models, allowed: range
+    ) -> Group:
+        async def samples_of(trace: Trace, advantage: float | None) -> list[Sample]:
+            if advantage is None:
+                return []
+            try:
+                samples = await gather(source.algorithm.sample(branch, advantage, models) for branch in branches(trace))
+            except DroppedError as error:
+                trace.failure = error.failure
+                return []
+            stale = self.versions.oldest([trace], allowed) not in (None, allowed[-1])
+            return [replace(sample, stale=True) for sample in samples] if stale else samples
+
+        samples = [each for some in await gather(map(samples_of, traces, advantages)) for each in some]
+        best = source.environment.best_reward
+        solved = best is not None and all(trace.reward == best for trace in traces if trace.usable)
+        return Group(source.name, traces, advantages, samples, solved)
+
+    async def _probe(self, step: int) -> list[Sample]:
+        """So that a step with no rollout of the newest weights still checks that those are served."""
+        source, models = next((each for each in self.sources if each.replays), self.sources[0]), self.at(step - 1)
         cuts = {} if source.replays else {"top_p": 1.0, "top_k": 0}
-        params = source.params.model_copy(update={"max_tokens": _PROBE_TOKENS, "seed": step, **cuts})
+        params = source.params.model_copy(update={**_PROBE, "seed": step, **cuts})
         (completion,) = await models.policy.generate(_PROBE_PROMPT, params, cache_salt=models.version)
-        turn = Turn(messages=_PROBE_PROMPT, completion=completion)
-        return Trace(env=source.name, task=Task(prompt=_PROBE_PROMPT), temperature=params.temperature, turns=[turn])
-
-    async def _compare(self, source: Source, reference: Reference) -> Comparison:
-        models, tasks = self._models(0), source.environment.train_tasks
-        student, teacher = [await source.voice(models, each, greedy=True) for each in ("policy", reference.model)]
-        unhinted = []
-
-        async def both(position: int) -> tuple[float, float] | None:
-            task = tasks[task_index(self.seed, source.name, len(tasks), position)]
-            own, voice = await self._once(source, task, student, position, 0, evaluating=False), teacher
-            if reference.hint and (first := next((trace for trace in own if trace.usable), None)):
-                voice = replace(teacher, hint=partial(reference.hint, first))
-                try:
-                    reference.hint(first, first.messages)
-                except DroppedError as error:
-                    unhinted.append(error)
-            if (ours := mean_reward(own)) is None:
-                return None
-            theirs = mean_reward(await self._once(source, task, voice, position, 0, evaluating=False))
-            return None if theirs is None else (ours, theirs)
-
-        count = min(len(tasks), _TASKS_COMPARED)
-        pairs = [pair for pair in await gather(map(both, range(count))) if pair]
-        if len(unhinted) == count:
-            raise InputError(f"{source.name}: {unhinted[0]}")
-        ours, theirs = map(fmean, zip(*pairs, strict=True)) if pairs else (None, None)
-        return Comparison(source.name, reference.name, ours, theirs, len(pairs))
-
-    async def _once(
-        self, source: Source, task: Task, voice: Voice, index: int, step: int, *, evaluating: bool
-    ) -> list[Trace]:
-        seed = derive_seed(source.name, index)  # not the run's, so that all runs are judged on the same episodes
-        return await play(
-            source, task, voice, episodes=1, seed=seed, step=step, steps=self.steps, evaluating=evaluating
-        )
-
-    def _models(self, version: int) -> Models:
-        return replace(self.models, version=self.versions.name(version))
-
-    def _check_version(self, traces: Sequence[Trace], expected: int) -> None:
-        turns = [turn for trace in traces if trace.by_policy for turn in trace.turns]
-        stamps = {span.version for turn in turns for span in turn.completion.weight_versions}
-        if wrong := stamps - {self.versions.name(expected)}:
-            raise MismatchError(
-                f"The policy server sampled from weights {', '.join(sorted(wrong))}, but this run last pushed "
-                f"{self.versions.name(expected)}. The server restarted, or another trainer is pushing to it."
-            )
-
-
-async def _group(source: Source, traces: list[Trace], advantages: list[float | None], models: Models) -> Group:
-    async def samples_of(trace: Trace, advantage: float | None) -> list[Sample]:
-        if advantage is None:
-            return []
-        try:
-            return await gather(source.algorithm.sample(branch, advantage, models) for branch in branches(trace))
-        except DroppedError as error:
-            trace.failure = error.failure
-            return []
-
-    samples = [each for some in await gather(map(samples_of, traces, advantages)) for each in some]
-    best = source.environment.best_reward
-    solved = best is not None and all(trace.reward == best for trace in traces if trace.usable)
-    return Group(source.name, traces, advantages, samples, solved)
+        turns = [Turn(messages=_PROBE_PROMPT, completion=completion)]
+        trace = Trace(env=source.name, task=Task(prompt=_PROBE_PROMPT), temperature=params.temperature, turns=turns)
+        self.versions.oldest([trace], range(step - 1, step))
+        return [branch.sample() for branch in branches(trace)]

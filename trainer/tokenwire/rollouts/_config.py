@@ -32,6 +32,7 @@ _TopK = Annotated[int, Field(ge=-1), AfterValidator(_leaves_a_choice)]
 class BatchConfig(StrictModel):
     prompts: int = Field(default=8, ge=1)
     group_size: GroupSize = 8
+    refills: int = Field(default=0, ge=0)
     micro_batch_tokens: int = Field(default=1024, ge=1)
 
 

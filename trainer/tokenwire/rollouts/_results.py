@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
+from typing import Any
 
 from tokenwire.rollouts._sample import Sample
 from tokenwire.rollouts._trace import Trace
@@ -36,13 +37,15 @@ class Group:
 class Batch:
     """`policy_version` is the oldest that the server stamped on any of its tokens.
 
-    If the policy has sampled none of its groups, `probes` has a short sample that is only compared, and not trained.
+    Unless the newest weights have sampled its groups, `probes` has a short sample of theirs, which is compared and not
+    trained. `state` is what the collector needs to go on after it.
     """
 
     step: int
     policy_version: int
     groups: list[Group]
     probes: list[Sample]
+    state: dict[str, Any]
 
     @property
     def traces(self) -> list[Trace]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokenwire.core import PrefixTree
 from tokenwire.rollouts._trace import Trace, Turn
@@ -12,7 +13,8 @@ class Sample:
     """Index t of each list describes token t, given the tokens before it. Index 0 is never trained.
 
     A token belongs to each part of the loss in which its weight is not 0. Unused values are 0. `sampled_mask` marks
-    what the policy sampled. Where top-p or top-k cut its distribution, `kept` has the ids that were left.
+    what the policy sampled. Where top-p or top-k cut its distribution, `kept` has the ids that were left. A
+    `stale` one was sampled, at least in part, by older weights than it is trained on.
     """
 
     token_ids: list[int]
@@ -25,6 +27,14 @@ class Sample:
     ce_weights: list[float]
     ref_kl_weights: list[float]
     kept: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    stale: bool = False
+
+    @classmethod
+    def plain(cls, token_ids: list[int]) -> "Sample":
+        """One that feeds no part of the loss."""
+        columns = ("sampler_logprobs", "reference_logprobs", "advantages", "rl_weights", "ce_weights", "ref_kl_weights")
+        zeros: dict[str, Any] = {name: [0.0] * len(token_ids) for name in columns}
+        return cls(token_ids=token_ids, temperature=1.0, sampled_mask=[False] * len(token_ids), **zeros)
 
     def trained_positions(self) -> list[int]:
         return [

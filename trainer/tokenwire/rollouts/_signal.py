@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tokenwire.core import NoSignalError, TrainingError
-from tokenwire.rollouts._results import Batch
+from tokenwire.rollouts._results import Batch, Group
 from tokenwire.rollouts._trace import Trace
 
 _FLAT_STEPS = 10
@@ -15,18 +15,18 @@ _FAILED_GROUPS_LATER = 64
 class SignalWatch:
     """Flat batches are normal once a run has learned, and on a task that is solved. From the start, they are not."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, seen: bool = False) -> None:
         self._last_chance = min(steps, _FLAT_STEPS)
-        self._seen = False
+        self.seen = seen
 
-    def observe(self, batch: Batch) -> None:
-        groups = [group for group in batch.groups if not group.failed]
-        if not groups:
-            return
-        self._seen = self._seen or any(group.trained for group in groups) or all(group.solved for group in groups)
-        if self._seen or batch.step < self._last_chance:
-            return
+    def observe(self, groups: Sequence[Group]) -> None:
+        if scored := [group for group in groups if not group.failed]:
+            self.seen = self.seen or any(group.trained for group in scored) or all(group.solved for group in scored)
+
+    def check(self, batch: Batch) -> None:
         traces = [trace for trace in batch.traces if trace.usable]
+        if self.seen or batch.step < self._last_chance or not traces:
+            return
         cut = sum(trace.truncated for trace in traces) / len(traces)
         raise NoSignalError(
             f"No learning signal in {batch.step} steps: in every group, every rollout's advantage was 0, as when all "
@@ -39,21 +39,21 @@ class SignalWatch:
 class FailureWatch:
     """Bounds the drops: an environment may not lose one whole group after another."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, worked: Sequence[str] = ()) -> None:
         self._steps = steps
-        self._worked: set[str] = set()
+        self.worked = set(worked)
         self._lost: dict[str, list[list[Trace]]] = {}
 
-    def observe(self, batch: Batch) -> None:
-        for group in batch.groups:
+    def observe(self, step: int, groups: Sequence[Group]) -> None:
+        for group in groups:
             if group.failed:
                 self._lost.setdefault(group.env, []).append(group.traces)
             else:
-                self._worked.add(group.env)
+                self.worked.add(group.env)
                 self._lost.pop(group.env, None)
         for env, lost in self._lost.items():
-            at_first = 1 if batch.step == self._steps else _FAILED_GROUPS_AT_FIRST
-            if len(lost) >= (_FAILED_GROUPS_LATER if env in self._worked else at_first):
+            at_first = 1 if step == self._steps else _FAILED_GROUPS_AT_FIRST
+            if len(lost) >= (_FAILED_GROUPS_LATER if env in self.worked else at_first):
                 raise all_failed(f"the last {len(lost)} groups", [trace for traces in lost for trace in traces])
 
 

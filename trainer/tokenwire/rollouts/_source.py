@@ -1,7 +1,11 @@
 """An environment with the algorithm that learns from it, and how it is sampled."""
 
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
+
+import xxhash
 
 from tokenwire.core import InputError, SamplingParams, TokenwireError
 from tokenwire.rollouts._config import SamplingConfig
@@ -50,6 +54,14 @@ class Source:
             group_size=group_size,
             timeout=env.timeout,
         )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the training prompts in their order, on which a position in the data depends."""
+        digest = xxhash.xxh3_64()
+        for task in self.environment.train_tasks:
+            digest.update(json.dumps(task.prompt, sort_keys=True, default=str).encode())
+        return digest.hexdigest()
 
     @property
     def replays(self) -> bool:

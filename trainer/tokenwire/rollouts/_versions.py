@@ -1,6 +1,10 @@
 """How a run names its weights to the policy server."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from tokenwire.core import MismatchError
+from tokenwire.rollouts._trace import Trace
 
 
 @dataclass(frozen=True)
@@ -12,5 +16,14 @@ class Versions:
     def name(self, number: int) -> str:
         return f"{self.run_id}:{number}"
 
-    def number(self, name: str) -> int:
-        return int(name.removeprefix(f"{self.run_id}:"))
+    def oldest(self, traces: Iterable[Trace], allowed: range) -> int | None:
+        """Of those that the server stamped on the policy's tokens, if there are any. All must be `allowed`."""
+        turns = [turn for trace in traces if trace.by_policy for turn in trace.turns]
+        stamps = {span.version for turn in turns for span in turn.completion.weight_versions}
+        numbers = {self.name(number): number for number in allowed}
+        if wrong := stamps - numbers.keys():
+            raise MismatchError(
+                f"The policy server sampled from weights {', '.join(sorted(wrong))}, where this run takes only "
+                f"{' or '.join(numbers)}. The server restarted, or another trainer is pushing to it."
+            )
+        return min((numbers[stamp] for stamp in stamps), default=None)

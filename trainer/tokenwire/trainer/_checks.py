@@ -1,14 +1,13 @@
 """Whether the services are the ones that the recipe needs, asked before anything is trained."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenwire.clients import InferenceClient, PolicyPool
-from tokenwire.core import InputError
+from tokenwire.core import InputError, LoraConfig, TensorSpec
 from tokenwire.core._renderer import fingerprint
 from tokenwire.core._weights_api import misfits
-from tokenwire.models._causal import CausalModel
 from tokenwire.models._files import chat_template, tokenizer_fingerprint
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._source import Source
@@ -31,25 +30,32 @@ def check_render(recipe: Recipe, files: Path, client: InferenceClient) -> None:
         )
 
 
-async def check_policy(recipe: Recipe, model: CausalModel, client: InferenceClient, pool: PolicyPool) -> Served:
-    """A model's name proves nothing, since it may be a folder's. So this goes by tensors and by vocabulary."""
+async def served_by(recipe: Recipe, pool: PolicyPool) -> Served:
     await pool.wait_ready()
     dtypes, contexts = {}, []
     for replica in pool.alive:
-        card, tensors = await replica.model.card(), (await replica.weights.info()).tensors
-        dtypes[replica.url] = dtype = next(iter(tensors.values())).dtype
-        if problems := misfits(model.weights(dtype).specs, tensors):
-            raise InputError(
-                f"The policy server at {replica.url} has {card.id}, which the weights of {recipe.model} do not fit: "
-                f"{problems}. Start it with --model {recipe.model}.",
-                param="policy.urls",
-            )
+        card, info = await replica.model.card(), await replica.weights.info()
+        if _adapter(info.lora) != _adapter(recipe.lora):
+            has = f"--lora '{info.lora.model_dump_json()}'" if info.lora else "no --lora"
+            needs = f"with --lora '{recipe.lora.model_dump_json()}'" if recipe.lora else "without it"
+            raise InputError(f"The policy server at {replica.url} has {has}. Start it {needs}.", param="lora")
+        dtypes[replica.url] = next(iter(info.tensors.values())).dtype
         contexts += [card.max_model_len] if card.max_model_len else []
     if len(set(dtypes.values())) > 1:
         listing = ", ".join(f"{url} has {dtype}" for url, dtype in dtypes.items())
         raise InputError(f"The policy servers must have one dtype, but {listing}.", param="policy.urls")
-    await client.check_vocabulary()
-    return Served(dtype, min(contexts, default=None))
+    return Served(next(iter(dtypes.values())), min(contexts, default=None))
+
+
+async def check_policy(recipe: Recipe, tensors: Mapping[str, TensorSpec], pool: PolicyPool) -> None:
+    """A model's name proves nothing, since it may be a folder's. So this goes by tensors."""
+    for replica in pool.alive:
+        if problems := misfits(tensors, (await replica.weights.info()).tensors):
+            raise InputError(
+                f"The policy server at {replica.url} has {(await replica.model.card()).id}, which the weights of "
+                f"{recipe.model} do not fit: {problems}. Start it with --model {recipe.model}.",
+                param="policy.urls",
+            )
 
 
 async def check_replay(sources: Sequence[Source], pool: PolicyPool) -> None:
@@ -64,3 +70,7 @@ async def check_replay(sources: Sequence[Source], pool: PolicyPool) -> None:
                     "which vLLM has only on a GPU, or leave out sampling.top_p and sampling.top_k.",
                     param="sampling.top_p",
                 )
+
+
+def _adapter(lora: LoraConfig | None) -> object:
+    return lora and (lora.rank, lora.alpha, set(lora.targets))

@@ -1,22 +1,49 @@
 """Writes the trained model as a folder that transformers and vLLM load."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+from tokenwire.core import TrainingError, Weights
 from tokenwire.models._causal import CausalModel
 from tokenwire.models._files import TOKENIZER_FILES
+from tokenwire.recipe import Recipe
 
 
-def export(model: CausalModel, source: Path, target: Path) -> None:
-    """`target` appears whole or not at all. The tokenizer's files are copied from `source`, byte for byte."""
-    partial = target.with_name(f"{target.name}.partial")
-    try:
+def export(weights: Weights, recipe: Recipe, source: Path, folder: Path) -> None:
+    """`model/`, and with LoRA also `adapter/`. `source` has the initial model, whose tokenizer is copied."""
+    model = CausalModel.load(source, on_host=True)
+    if recipe.lora:
+        model.add_lora(recipe.lora)
+    model.assign(weights)
+    if recipe.lora:
+        with _whole(folder / "adapter") as partial:
+            model.peft.peft_config["default"].base_model_name_or_path = recipe.model
+            model.peft.save_pretrained(partial, save_embedding_layers=False)
+            (partial / "README.md").unlink(missing_ok=True)  # peft's model card, all blanks
+        model.peft.merge_and_unload()
+    with _whole(folder / "model") as partial:
         model.module.save_pretrained(partial)
-        for path in partial.glob("*.safetensors"):
-            shutil.copymode(partial / "config.json", path)  # safetensors ignores the umask, and hides it from others
         for name in TOKENIZER_FILES:
             if (source / name).is_file():
                 shutil.copyfile(source / name, partial / name)
+
+
+@contextmanager
+def _whole(target: Path) -> Iterator[Path]:
+    """A folder to write to. `target` appears whole or not at all."""
+    partial = target.with_name(f"{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+        for path in partial.glob("*.safetensors"):
+            shutil.copymode(next(partial.glob("*config.json")), path)  # safetensors ignores the umask
+        shutil.rmtree(target, ignore_errors=True)
         partial.rename(target)
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(f"{target} cannot be written: {error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,37 +1,39 @@
 """A run's folder."""
 
+import fcntl
 import json
+import os
 import secrets
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tokenwire.core import InputError
-from tokenwire.recipe import Recipe
+from tokenwire.recipe import Recipe, load_recipe
+from tokenwire.recipe._changes import check_resumable
 
 FORMAT = 1
+_LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "teachers.jsonl")
+_IGNORED = ("run.json.partial", "lost+found")  # what a kill in the first instant leaves, and what a new volume has
 
 
 class RunFolder:
-    """Made only where there is nothing yet. The claim is atomic, so two runs cannot share a folder."""
+    """Made only where there is nothing yet, unless it is resumed. It is locked until `close`, or the process's end."""
 
-    def __init__(self, path: Path, recipe: Recipe) -> None:
+    def __init__(self, path: Path, recipe: Recipe, *, resume: bool = False) -> None:
         self.path = path
-        self.run_id = secrets.token_hex(4)
-        taken = InputError(f"{path} is not an empty folder, and a run never overwrites. Choose another --out.")
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()):
-                raise taken
-            with (path / "run.json").open("x", encoding="utf-8") as file:
-                print(json.dumps({"format": FORMAT, "id": self.run_id, "tokenwire": version("tokenwire")}), file=file)
-        except FileExistsError:
-            raise taken from None
+            self._lock = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise InputError(f"The run's folder {path} cannot be made: {error.strerror}.") from None
-        self.write_recipe(recipe)
+        try:
+            self._open(recipe, resume)
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def under(cls, parent: Path, name: str, recipe: Recipe) -> "RunFolder":
@@ -39,11 +41,93 @@ class RunFolder:
         stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
         return cls(parent / f"{stem}-{secrets.token_hex(2)}", recipe)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    @property
+    def run_id(self) -> str:
+        return str(self._run["id"])
+
+    @property
+    def finished_steps(self) -> int | None:
+        """The number of steps that it has ended with, exported and evaluated."""
+        return self._run.get("finished_steps")
+
+    def mark_finished(self, steps: int | None) -> None:
+        self._run["finished_steps"] = steps
+        self._write("run.json", json.dumps(self._run))
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        if (self.path / "recipe.json").exists():
+            check_resumable(load_recipe(self.path / "recipe.json"), recipe)
+
     def write_recipe(self, recipe: Recipe) -> None:
-        partial = self.path / "recipe.json.partial"
-        partial.write_text(recipe.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        partial.replace(self.path / "recipe.json")
+        self._write("recipe.json", recipe.model_dump_json(indent=2))
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write("".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
+
+    def read(self, name: str) -> list[dict[str, Any]]:
+        path = self.path / name
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+    def log_sizes(self) -> dict[str, int]:
+        """Once the logs are on the disk."""
+        present = [self.path / name for name in _LOGS if (self.path / name).exists()]
+        for path in present:
+            sync(path)
+        return {path.name: path.stat().st_size for path in present}
+
+    def trim_logs(self, sizes: Mapping[str, int]) -> None:
+        for name, size in self.log_sizes().items():
+            os.truncate(self.path / name, min(size, sizes.get(name, 0)))
+
+    def _open(self, recipe: Recipe, resume: bool) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{self.path} is in use by a run that has not ended.") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        started = (self.path / "run.json").exists()
+        if started and resume:
+            self._run = self._read_run()
+            self.check_recipe(recipe)
+            return
+        if any(each.name not in _IGNORED for each in self.path.iterdir()):
+            advice = "Add --resume to go on with it, or choose" if started else "Choose"
+            raise InputError(f"{self.path} is not an empty folder, and a run never overwrites. {advice} another --out.")
+        self._run = {"format": FORMAT, "id": secrets.token_hex(4), "tokenwire": version("tokenwire")}
+        self.mark_finished(None)
+        self.write_recipe(recipe)
+
+    def _read_run(self) -> dict[str, Any]:
+        try:
+            run: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
+            newer, _ = run["format"] > FORMAT, run["id"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.path / 'run.json'} is damaged, or is not tokenwire's.") from None
+        if newer:
+            raise InputError(f"{self.path} has format {run['format']}, and this tokenwire reads up to {FORMAT}.")
+        return run
+
+    def _write(self, name: str, text: str) -> None:
+        partial = self.path / f"{name}.partial"
+        partial.write_text(text + "\n", encoding="utf-8")
+        sync(partial)
+        partial.replace(self.path / name)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

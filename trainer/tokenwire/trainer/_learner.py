@@ -1,104 +1,202 @@
-"""One optimizer step on one batch."""
+"""The model and its optimizer on every rank, and one step on one batch."""
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
-from tokenwire.core import MismatchError, TrainingError
+from tokenwire.core import MismatchError, TensorSpec, Weights
 from tokenwire.models._causal import TORCH_DTYPES, CausalModel
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._sample import Sample
-from tokenwire.trainer._layout import Pick, micro_batches
+from tokenwire.trainer import _tensors
+from tokenwire.trainer._attention import flex_problem
+from tokenwire.trainer._disturbance import Disturbance
+from tokenwire.trainer._layout import MicroBatch, Pick, deal
 from tokenwire.trainer._loss import Tokens, loss, mismatch_kl
+from tokenwire.trainer._optimizer import Optimizer
+from tokenwire.trainer._ranks import Ranks, collective
+from tokenwire.trainer._scorer import Scorer, Traits
+from tokenwire.trainer._shard import empty_model, gathered, local, shard
 
-# By served dtype. Equal weights give about 1e-11 in float32, and rounding alone about 1e-3 in bfloat16.
+# By the coarser of the served and the computed dtype. Equal weights give about 1e-11 in float32, and rounding alone
+# about 1e-3 in bfloat16.
 _MISMATCH_LIMITS = {"F32": 1e-5, "F16": 5e-3, "BF16": 5e-2}
 _CHECKED_WHEN_FLAT = 8
+_IDLE = Sample.plain([0, 0])
 
 
 @dataclass(frozen=True)
 class Update:
     loss: float
     mismatch_kl: float
+    off_policy_kl: float | None
     grad_norm: float
     lr: float
     loss_tokens: int
     tree_tokens: int
 
 
+@dataclass(frozen=True)
+class Measures:
+    """Over all ranks. The two KLs are of the tokens that these weights sampled, and of those that older ones did."""
+
+    loss: float = 0.0
+    mismatch_kl: float | None = None
+    off_policy_kl: float | None = None
+    tree_tokens: int = 0
+
+
 class Learner:
-    """For a policy in 16 bits, the model holds the rounded weights that are served, and the optimizer float32 masters.
+    """Make it with `start`. `notes` say how it runs, where that is not the fastest way."""
 
-    Small steps add up in the masters long before rounding lets them through, so the masters are another policy than
-    the one that samples: at a rate of 1e-6 they were 4e-2 from it in mismatch_kl after 7 steps.
-    """
+    @classmethod
+    def start(cls, model: CausalModel, recipe: Recipe, served: str = "F32", ranks: Ranks | None = None) -> "Learner":
+        """`model` is in host memory, and is given up. `served` is the policy's dtype."""
+        ranks = ranks or Ranks()
+        if recipe.lora:
+            model.add_lora(recipe.lora, recipe.seed)
+        # Without what may be a user's classes, which the other ranks have not loaded.
+        plain = recipe.model_copy(update={"env": [], "algo": None, "renderer": None})
+        arguments = (plain, served, model.module.config, Traits.of(model))
+        with ranks.calling(cls, *arguments):
+            return cls(ranks, *arguments, model)
 
-    def __init__(self, model: CausalModel, recipe: Recipe, served_dtype: str = "F32") -> None:
-        self._limit = recipe.policy.max_mismatch or _MISMATCH_LIMITS[served_dtype]
-        self._model = model
-        self._recipe = recipe
-        self._parameters = list(model.module.parameters())
-        self._served = TORCH_DTYPES[served_dtype]
-        rounds = self._served != torch.float32
-        self._masters = [each.detach().clone() for each in self._parameters] if rounds else self._parameters
-        self._round()
-        optim = recipe.optim
-        self._optimizer = torch.optim.AdamW(
-            self._masters, betas=(optim.beta1, optim.beta2), weight_decay=optim.weight_decay, fused=True
+    def __init__(
+        self, ranks: Ranks, recipe: Recipe, served: str, config: Any, traits: Traits, whole: CausalModel | None = None
+    ) -> None:
+        self.ranks, self._recipe, self._served = ranks, recipe, served
+        self.dtype = _computed_dtype(recipe, served, ranks.device)
+        self.precision = "BF16" if self.dtype == "BF16" else served
+        self.notes = (
+            [f"it runs one sequence at a time, because {traits.no_tree_reason}"] if traits.no_tree_reason else []
         )
+        # FSDP also is what casts for bfloat16, and keeps gradients in float32.
+        sharded = ranks.size > 1 or self.dtype != "F32"
+        model = whole if whole and not sharded else empty_model(config, recipe.lora)
+        self.config = model.config
+        budget = recipe.batch.micro_batch_tokens
+        above = {"auto": budget, True: 0, False: None}[recipe.trainer.activation_checkpointing]
+        self._scorer = Scorer(model.module, traits, recompute_above=above, flex=traits.blocks and self._takes_flex())
+        if sharded:
+            shard(self._scorer, whole, ranks, TORCH_DTYPES[self.dtype])
+        else:
+            self._scorer.to(ranks.device)
+        self._trained = model.trained()
+        rounded = None if served in ("F32", self.dtype) else TORCH_DTYPES[served]
+        for frozen in (local(each) for each in model.module.parameters() if rounded and not each.requires_grad):
+            frozen.copy_(frozen.to(rounded))
+        self._optimizer = Optimizer(self._trained, recipe.optim, rounded)
+        self._disturbance = Disturbance(model, recipe.lora)
 
+    def weights(self, dtype: str | None = None) -> Weights:
+        """A live view of what is trained, as it is served. Each tensor is gathered when it is read."""
+        dtype = dtype or self._served
+        specs = {name: TensorSpec(dtype=dtype, shape=list(each.shape)) for name, each in self._trained.items()}
+        return Weights(specs, lambda name: self._gather(name, dtype).cpu().reshape(-1).view(torch.uint8).numpy().data)
+
+    @collective
     def step(self, step: int, samples: Sequence[Sample]) -> Update:
         """The weights change only if the batch has something to learn from, and passes the checks."""
         picks: list[Pick] = [(sample, positions) for sample in samples if (positions := sample.trained_positions())]
-        lr = self._recipe.optim.lr_at(step, self._recipe.steps)
-        self._model.module.zero_grad()
-        total, mismatch, tree_tokens = self.accumulate(picks) if picks else (0.0, 0.0, 0)
-        if not any(sample.sampled_mask[t] for sample, positions in picks for t in positions):
-            # Nothing that the policy sampled is trained, but some of it is compared, so that no step goes unchecked.
-            own = [(sample, positions) for sample in samples if (positions := sample.sampled_positions())]
+        self._optimizer.zero_grad()
+        trained, checked = self.accumulate(picks) if picks else Measures(), Measures()
+        if trained.mismatch_kl is None:
+            # Nothing that these weights sampled is trained, but some of it is compared, so no step goes unchecked.
+            own = [(each, positions) for each in samples if not each.stale and (positions := each.sampled_positions())]
             with torch.no_grad():
-                _, mismatch, checked = self.accumulate(own[:: math.ceil(len(own) / _CHECKED_WHEN_FLAT)])
-            tree_tokens += checked
-        if not mismatch < self._limit:
+                checked = self.accumulate(own[:: math.ceil(len(own) / _CHECKED_WHEN_FLAT) or 1])
+        mismatch = trained.mismatch_kl or checked.mismatch_kl or 0.0
+        limit = self._recipe.policy.max_mismatch or _MISMATCH_LIMITS[self.precision]
+        if not mismatch < limit:
             raise MismatchError(
                 f"Step {step}: the policy server's logprobs are not the trainer's (mismatch_kl {mismatch:.1e}, limit "
-                f"{self._limit:.0e})."
+                f"{limit:.0e})."
             )
-        grad_norm = self._descend(step, lr) if picks else 0.0
-        return Update(total, mismatch, grad_norm, lr, sum(len(positions) for _, positions in picks), tree_tokens)
+        lr = self._recipe.optim.lr_at(step, self._recipe.steps)
+        return Update(
+            loss=trained.loss,
+            mismatch_kl=mismatch,
+            off_policy_kl=trained.off_policy_kl,
+            grad_norm=self._optimizer.descend(step, lr) if picks else 0.0,
+            lr=lr,
+            loss_tokens=sum(len(positions) for _, positions in picks),
+            tree_tokens=trained.tree_tokens + checked.tree_tokens,
+        )
 
-    def accumulate(self, picks: Sequence[Pick]) -> tuple[float, float, int]:
-        """Add the loss's gradient, where gradients are on. Returns the loss, the mismatch and the tokens run."""
-        counts = Tokens.of(picks).counts()
-        total, tree_tokens, mismatches = 0.0, 0, []
-        for micro in micro_batches(picks, self._model, self._recipe.batch.micro_batch_tokens):
-            tokens, logprobs = Tokens.of(micro.picks, self._model.device), micro.logprobs(self._model)
+    def accumulate(self, picks: Sequence[Pick]) -> Measures:
+        """Adds the loss's gradient, where gradients are on. Every rank has all picks, and runs its share."""
+        ranks, counts = self.ranks, Tokens.of(picks).counts()
+        sums = torch.zeros(6, dtype=torch.float64, device=ranks.device)
+        budget, trees = self._recipe.batch.micro_batch_tokens, not self._scorer.traits.no_tree_reason
+        for shares in deal(picks, budget, ranks.size, trees=trees):
+            # A rank with no share runs a token that has no loss, or the others would wait for it.
+            micro = MicroBatch(shares[ranks.rank] or [(_IDLE, [1])])
+            tokens, logprobs = Tokens.of(micro.picks, ranks.device), self._forward(micro)
             share = loss(logprobs, tokens, counts, self._recipe.loss)
             if share.requires_grad:
-                share.backward()
-            total += share.item()
-            tree_tokens += len(micro.tree)
-            mismatches.append(mismatch_kl(logprobs, tokens.sampler_logprobs)[tokens.sampled_mask])
-        mismatch = torch.cat(mismatches)
-        return total, mismatch.sum().item() / max(len(mismatch), 1), tree_tokens
+                (share * ranks.size).backward()  # FSDP averages over the ranks
+            stale = torch.tensor([sample.stale for sample, positions in micro.picks for _ in positions]).to(
+                ranks.device
+            )
+            gaps = mismatch_kl(logprobs, tokens.sampler_logprobs)
+            fresh, old = gaps[tokens.sampled_mask & ~stale], gaps[tokens.sampled_mask & stale]
+            sums[:3] += torch.stack([share.detach(), fresh.sum(), old.sum()])
+            sums[3:] += sums.new_tensor([len(fresh), len(old), len(micro.tree) if shares[ranks.rank] else 0])
+        total, fresh_sum, old_sum, fresh_count, old_count, tree_tokens = ranks.sum(sums).tolist()
+        means = (part / count if count else None for part, count in ((fresh_sum, fresh_count), (old_sum, old_count)))
+        return Measures(total, next(means), next(means), int(tree_tokens))
 
-    def _descend(self, step: int, lr: float) -> float:
-        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._recipe.optim.max_grad_norm).item()
-        if not math.isfinite(grad_norm):
-            raise TrainingError(f"Step {step}: the gradient is not finite, and was not applied. Lower optim.lr.")
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        for master, parameter in zip(self._masters, self._parameters, strict=True):
-            master.grad = parameter.grad
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        self._round()
-        return grad_norm
+    @collective
+    def logprobs(self, picks: Sequence[Pick], other_head: bool = False) -> list[float]:
+        """Of one tree. With `other_head`, the head is that of the weights before the last `disturb`."""
+        with torch.no_grad(), self._disturbance.of_the_head() if other_head else nullcontext():
+            return self._forward(MicroBatch(picks)).tolist()
 
-    @torch.no_grad()
-    def _round(self) -> None:
-        if self._masters is not self._parameters:
-            for master, parameter in zip(self._masters, self._parameters, strict=True):
-                parameter.copy_(master.to(self._served))
+    @collective
+    def disturb(self) -> None:
+        """Changes the weights enough to show. A second call undoes it exactly."""
+        self._disturbance.toggle()
+
+    @collective
+    def save(self, folder: Path) -> int:
+        """Returns the number of updates so far, which `load` needs."""
+        _tensors.save(self._optimizer.tensors(), folder, self.ranks)
+        return self._optimizer.updates
+
+    @collective
+    def load(self, folder: Path, updates: int) -> None:
+        _tensors.load(self._optimizer.tensors(), folder, self.ranks)
+        self._optimizer.restored(updates)
+
+    @collective
+    def _gather(self, name: str, dtype: str) -> Tensor:
+        return gathered(self._trained[name].detach().to(TORCH_DTYPES[self._served])).to(TORCH_DTYPES[dtype])
+
+    def _forward(self, micro: MicroBatch) -> Tensor:
+        logprobs: Tensor = self._scorer(micro)
+        if isinstance(self._scorer, FSDPModule) and not torch.is_grad_enabled():
+            self._scorer.reshard()  # which the backward pass does otherwise
+        return logprobs
+
+    def _takes_flex(self) -> bool:
+        if self.ranks.device.type != "cuda":
+            return False
+        size = getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+        if problem := flex_problem(self.ranks.device, TORCH_DTYPES[self.dtype], size):
+            self.notes.append(f"it runs without FlexAttention ({problem})")
+        return problem is None
+
+
+def _computed_dtype(recipe: Recipe, served: str, device: torch.device) -> str:
+    """On a CPU without special units, bfloat16 is many times slower than float32."""
+    if recipe.trainer.dtype != "auto":
+        return {"float32": "F32", "bfloat16": "BF16"}[recipe.trainer.dtype]
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "BF16" if native and served == "BF16" else "F32"

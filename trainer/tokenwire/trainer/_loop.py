@@ -1,20 +1,20 @@
-"""The training loop. Long computations run in a thread, so that the pool's heartbeats go on."""
+"""The training loop. Long computations run in a thread, so that sampling and the pool's heartbeats go on."""
 
+import asyncio
 from asyncio import to_thread
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tokenwire.clients import PolicyPool
-from tokenwire.core import MismatchError
-from tokenwire.core._renderer import family_name
-from tokenwire.models._causal import CausalModel
+from tokenwire.clients import PolicyPool, Push
+from tokenwire.core import MismatchError, NoSignalError, TokenwireError
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._collector import Collector
-from tokenwire.rollouts._lengths import check_lengths
-from tokenwire.rollouts._models import Models
-from tokenwire.rollouts._source import Source
-from tokenwire.rollouts._versions import Versions
-from tokenwire.trainer._checks import check_policy, check_render, check_replay
+from tokenwire.rollouts._evaluation import compare, evaluate
+from tokenwire.rollouts._results import Batch
+from tokenwire.trainer._checkpoints import Checkpoints
 from tokenwire.trainer._export import export
 from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._learner import Learner
@@ -22,65 +22,75 @@ from tokenwire.trainer._readback import ReadBack
 from tokenwire.trainer._report import Reporter, say
 
 
-async def train(
-    recipe: Recipe, sources: Sequence[Source], files: Path, folder: RunFolder, models: Models, policy: PolicyPool
-) -> None:
-    """Train the model in `files`. `models.policy` samples from `policy`, and the environments have been started."""
-    client = models.policy
-    check_render(recipe, files, client)
-    folder.write_recipe(recipe.model_copy(update={"renderer": client.renderer}))
-    if recipe.renderer is None:
-        say(f"the recipe names no renderer; the render service chose {family_name(client.renderer)}")
-    model = await to_thread(CausalModel.load, files)
-    if model.no_tree_reason:
-        say(f"{recipe.model} is trained one sequence at a time, because {model.no_tree_reason}")
-    served = await check_policy(recipe, model, client, policy)
-    await check_replay(sources, policy)
-    for teacher in models.teachers.values():
-        await teacher.check_vocabulary()
-    for source in sources:
-        await check_lengths(source, models)
+@dataclass(kw_only=True)
+class Loop:
+    """`step` is the last one whose update is in the weights, and `state` is the collector's after its batch."""
 
-    versions = Versions(folder.run_id)
-    rollouts = Collector(
-        models=models,
-        versions=versions,
-        sources=sources,
-        prompts=recipe.batch.prompts,
-        steps=recipe.steps,
-        seed=recipe.seed,
-    )
-    learner = Learner(model, recipe, served.dtype)
-    read_back = ReadBack(
-        model, policy, served, recipe.policy.max_mismatch, replay=any(each.replays for each in sources)
-    )
-    proved = await read_back.prove(versions.name(0))
-    say(f"a push reads back right from {proved} of {len(policy.alive)} policy servers, in {served.dtype}")
-    report = Reporter(folder, recipe.steps)
+    recipe: Recipe
+    files: Path
+    folder: RunFolder
+    rollouts: Collector
+    learner: Learner
+    policy: PolicyPool
+    read_back: ReadBack
+    report: Reporter
+    step: int
+    state: Mapping[str, Any] | None
 
-    report.evaluations(await rollouts.evaluate(0))
-    report.comparisons(await rollouts.compare())
-    async for batch in rollouts.batches():
-        report.lap("rollout")
+    async def run(self) -> None:
+        if not self.step:
+            self.report.evaluations(await evaluate(self.rollouts, 0))
+            self.report.comparisons(await compare(self.rollouts))
+        every = self.recipe.checkpoint.every
         try:
-            update = await to_thread(learner.step, batch.step, batch.samples)
-        except MismatchError as error:
-            await _explain(error, read_back, versions.name(batch.step - 1))
+            async with aclosing(self.rollouts.batches(self.step, self.state)) as batches:
+                async for batch in batches:
+                    await self._learn(batch)
+                    if every and batch.step % every == 0:
+                        await self._checkpoint()
+            # First, so that a failed evaluation does not lose the model.
+            await to_thread(export, self.learner.weights("F32"), self.recipe, self.files, self.folder.path)
+            evaluations = await evaluate(self.rollouts, self.step)
+        except (asyncio.CancelledError, TokenwireError) as error:
+            if not isinstance(error, NoSignalError) and await self._checkpoint():
+                say(f"step {self.step} is saved. To go on, add --out {self.folder.path} --resume")
             raise
-        report.lap("train")
-        pushes = await policy.publish(model.weights(served.dtype), version=versions.name(batch.step))
-        report.lap("push")
-        report.step(batch, update, pushes)
-    # First, so that a failed evaluation does not lose the model.
-    await to_thread(export, model, files, folder.path / "model")
-    report.evaluations(await rollouts.evaluate(recipe.steps))
-    say(f"the trained model is in {folder.path / 'model'}")
+        self.report.evaluations(evaluations)
+        self.folder.mark_finished(self.step)
+        say(f"the trained model is in {self.folder.path / 'model'}")
 
+    async def _learn(self, batch: Batch) -> None:
+        """An update that has begun is finished and recorded, whatever becomes of its push."""
+        versions, pushes = self.rollouts.versions, list[Push]()
+        self.report.lap("rollout")
+        update = asyncio.create_task(to_thread(self.learner.step, batch.step, batch.samples))
+        try:
+            try:
+                await asyncio.shield(update)
+            except MismatchError as error:
+                await self.read_back.explain(error, versions.name(self.step))
+                raise
+            self.report.lap("train")
+            pushes = await self.policy.publish(self.learner.weights(), version=versions.name(batch.step))
+            self.report.lap("push")
+        finally:
+            await asyncio.wait([update])
+            if not update.exception():
+                self.step, self.state = batch.step, batch.state
+                self.report.step(batch, update.result(), pushes)
 
-async def _explain(error: MismatchError, read_back: ReadBack, version: str) -> None:
-    try:
-        await read_back.prove(version)
-    except MismatchError as cause:
-        error.add_note(str(cause))
-    else:
-        error.add_note("A push still reads back right. If this is rounding, as in 16 bits, raise policy.max_mismatch.")
+    async def _checkpoint(self) -> bool:
+        """Whether this step has one now. A failure is no reason to give up the weights in memory."""
+        checkpoints, settings = Checkpoints(self.folder), self.recipe.checkpoint
+        if self.state is None or not settings.keep or checkpoints.path(self.step).exists():
+            return checkpoints.path(self.step).exists()
+        options = {"ranks": self.learner.ranks.size, "keep": settings.keep}
+        writing = asyncio.create_task(to_thread(checkpoints.write, self.step, self.state, self.learner.save, **options))
+        try:
+            await asyncio.shield(writing)
+        except (OSError, RuntimeError) as error:
+            say(f"warning: step {self.step} has no checkpoint: {error}")
+        finally:
+            await asyncio.wait([writing])
+            self.report.restart_clock()
+        return not writing.exception()

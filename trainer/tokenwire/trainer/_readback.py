@@ -1,63 +1,67 @@
 """Proves that what is pushed is what is sampled from.
 
 A step's change hides in 16-bit noise, and the first push equals what the server already has. So the trainer pushes
-weights that are changed enough to show, and then the real ones, and compares logprobs after each. The change negates
-some columns of every matrix, which needs no copy and undoes itself exactly.
+weights that are changed enough to show, and then the real ones, and compares logprobs after each.
 """
 
 import asyncio
 import math
 import random
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
-
-import torch
+from contextlib import suppress
+from dataclasses import replace
 
 from tokenwire.clients import PolicyPool
 from tokenwire.clients._model import Sampled
 from tokenwire.clients._replica import Replica
-from tokenwire.core import MismatchError, PrefixTree, SamplingParams, ServiceError
+from tokenwire.core import MismatchError, SamplingParams, ServiceError
 from tokenwire.core._tasks import gather
-from tokenwire.models._causal import CausalModel
 from tokenwire.rollouts._config import REPLAY_TOP_K
+from tokenwire.rollouts._sample import Sample
 from tokenwire.trainer._checks import Served
-from tokenwire.trainer._layout import kept_mass
+from tokenwire.trainer._learner import Learner
 
-_COLUMNS = (..., slice(None, None, 16))
 _PROMPT_TOKENS = 300  # two of vLLM's largest cache blocks, and some
 _SAMPLING = SamplingParams(max_tokens=24, temperature=1.5, seed=0, ignore_eos=True)
-# Of the mean difference between logprobs, by served dtype.
+# Of the mean difference between logprobs, by dtype.
 _NOISE = {"F32": 2e-3, "F16": 0.1, "BF16": 0.4}
 
 
 class ReadBack:
     def __init__(
-        self, model: CausalModel, pool: PolicyPool, served: Served, max_mismatch: float | None, *, replay: bool
+        self, learner: Learner, pool: PolicyPool, served: Served, max_mismatch: float | None, *, replay: bool
     ) -> None:
         # A vLLM that returns the tokens which it kept takes no request without top-k.
         self._sampling = _SAMPLING.model_copy(update={"top_k": REPLAY_TOP_K if replay else 0})
-        self._model, self._pool, self._dtype = model, pool, served.dtype
+        self._learner, self._pool = learner, pool
         self._salt = secrets.token_hex(8)
-        self._noise = max(_NOISE[served.dtype], math.sqrt(2 * (max_mismatch or 0)))  # mismatch_kl is half its square
+        self._noise = max(_NOISE[learner.precision], math.sqrt(2 * (max_mismatch or 0)))  # a KL is half its square
         length = min(_PROMPT_TOKENS, (served.context or 2**30) - _SAMPLING.max_tokens)
-        self._prompt = random.Random(0).choices(range(min(model.config.vocab_size, 20_000)), k=length)
+        self._prompt = random.Random(0).choices(range(min(learner.config.vocab_size, 20_000)), k=length)
         self._last: dict[Replica, Sampled] = {}
 
     async def prove(self, version: str) -> int:
         """Leaves the model's weights published as `version`. Returns how many replicas it has proved."""
         self._last = await self._sample(self._pool.alive)  # which also fills the prefix cache
-        self._negate()
+        self._learner.disturb()
         try:
             await self._publish_and_compare(f"{version}-probe")
         finally:
-            self._negate()
+            self._learner.disturb()
         await self._publish_and_compare(version)
         return len(self._last)
 
+    async def explain(self, error: MismatchError, version: str) -> None:
+        """Adds the cause of a step's mismatch to its error."""
+        try:
+            await self.prove(version)
+        except MismatchError as cause:
+            error.add_note(str(cause))
+        else:
+            error.add_note("A push still reads back right. If this is rounding, raise policy.max_mismatch.")
+
     async def _publish_and_compare(self, version: str) -> None:
-        await self._pool.publish(self._model.weights(self._dtype), version=version)
+        await self._pool.publish(self._learner.weights(), version=version)
         samples = await self._sample(self._pool.in_sync)
         if not samples:
             await self._pool.sample(self._prompt, self._sampling, self._salt)  # waits for one, or raises the cause
@@ -105,41 +109,21 @@ class ReadBack:
             "of the push. If this is rounding, raise policy.max_mismatch."
         )
 
-    @torch.no_grad()
-    def _errors(self, sample: Sampled) -> dict[str, float]:
+    def _errors(self, sampled: Sampled) -> dict[str, float]:
         """How far the server's logprobs are from those that it would give if it were right, or had a known fault."""
-        tree = PrefixTree()
-        nodes = tree.add(sample.prompt_ids + sample.completion_ids[:-1])[len(sample.prompt_ids) - 1 :]
-
-        def error(logits: torch.Tensor, temperature: float = _SAMPLING.temperature) -> float:
-            everything = (logits / temperature).log_softmax(-1)
-            logprobs = everything[range(len(nodes)), sample.completion_ids]
-            if sample.sampling_mask:
-                logprobs -= kept_mass(everything, range(len(nodes)), sample.sampling_mask)
-            return _distance(logprobs.tolist(), sample.logprobs)
-
-        logits = self._model.logits(tree, nodes)
-        with self._head_of_the_other_weights():
-            stale = self._model.logits(tree, nodes)
-        return {"right": error(logits), "untempered": error(logits, 1.0), "old head": error(stale)}
-
-    @torch.no_grad()
-    def _negate(self) -> None:
-        for parameter in self._model.module.parameters():
-            if parameter.ndim > 1:
-                parameter[_COLUMNS].neg_()
-
-    @contextmanager
-    def _head_of_the_other_weights(self) -> Iterator[None]:
-        """Negating the head's inputs is negating its columns, and leaves a tied embedding as it is."""
-
-        def negate(_: object, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-            hidden = inputs[0].clone()
-            hidden[_COLUMNS].neg_()
-            return (hidden, *inputs[1:])
-
-        with self._model.module.get_output_embeddings().register_forward_pre_hook(negate):
-            yield
+        ids = sampled.prompt_ids + sampled.completion_ids
+        positions = range(len(sampled.prompt_ids), len(ids))
+        kept = dict(zip(positions, sampled.sampling_mask or (), strict=False))
+        right, untempered = (
+            (replace(Sample.plain(ids), temperature=each, kept=kept), positions)
+            for each in (_SAMPLING.temperature, 1.0)
+        )
+        both = self._learner.logprobs([right, untempered])
+        ours = {"right": both[: len(positions)], "untempered": both[len(positions) :]}
+        errors = {name: _distance(logprobs, sampled.logprobs) for name, logprobs in ours.items()}
+        if errors["right"] > _NOISE["F32"]:
+            errors["old head"] = _distance(self._learner.logprobs([right], True), sampled.logprobs)
+        return errors
 
 
 def _distance(ours: list[float], theirs: list[float]) -> float:

@@ -26,9 +26,12 @@ class Reporter:
     def __init__(self, folder: RunFolder, steps: int) -> None:
         self._folder = folder
         self._steps = steps
-        self._first_score: dict[str, float] = {}
+        self._first_score = {row["env"]: row["reward"] for row in folder.read("eval.jsonl") if not row["step"]}
         self._explained: set[tuple[str, str]] = set()
-        self._seconds: dict[str, float] = {}
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._seconds = dict.fromkeys(("rollout_seconds", "train_seconds", "push_seconds"), 0.0)
         self._mark = time.perf_counter()
 
     def lap(self, part: str) -> None:
@@ -51,8 +54,10 @@ class Reporter:
             "step": batch.step,
             "reward": reward,
             "policy_version": batch.policy_version,
+            "staleness": batch.step - 1 - batch.policy_version,
             **asdict(update),
             "teacher_kl": fmean(gaps) if gaps else None,
+            "groups": len(batch.groups),
             "flat_groups": flat,
             "dropped": dropped,
             "envs": {env: {"reward": mean_reward(own), "metrics": mean_metrics(own)} for env, own in by_env.items()},
@@ -85,6 +90,7 @@ class Reporter:
             f"{seconds:.1f} s",
         ]
         say("  ".join(filter(None, parts)))
+        self._seconds = dict.fromkeys(self._seconds, 0.0)
 
     def evaluations(self, evaluations: list[Evaluation]) -> None:
         for each in evaluations:
@@ -102,7 +108,7 @@ class Reporter:
             self._folder.append("samples.jsonl", (_readable(each.step, "eval", trace) for trace in each.traces))
             self._explain_drops(each.traces)
             self._show(each)
-        self._mark = time.perf_counter()
+        self.restart_clock()
 
     def comparisons(self, comparisons: list[Comparison]) -> None:
         for each in comparisons:
@@ -115,7 +121,7 @@ class Reporter:
                 say(f"{each.reference_name} scores {scores}")
             else:
                 say(f"warning: {each.reference_name} is no better than the student. It scores {scores}")
-        self._mark = time.perf_counter()
+        self.restart_clock()
 
     def _explain_drops(self, traces: Iterable[Trace]) -> None:
         """The first of each cause. The others are counted, and are in samples.jsonl."""
@@ -139,7 +145,7 @@ class Reporter:
                 f"baseline {baseline.reward:.2f}, {baseline.name}" if baseline else "",
                 ", ".join(f"{name} {value:.2f}" for name, value in mean_metrics(evaluation.traces).items()),
             ]
-            score = f"{before:.2f} -> {reward:.2f}" if evaluation.step else f"{reward:.2f}"
+            score = f"{before:.2f} -> {reward:.2f}" if evaluation.step and before is not None else f"{reward:.2f}"
             say(
                 f"held-out {evaluation.env} {when}: {score} +/- {evaluation.stderr:.2f} "
                 f"({'; '.join(filter(None, notes))})"

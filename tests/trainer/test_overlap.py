@@ -1,0 +1,83 @@
+"""Sampling while the trainer works."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import pytest
+
+from tests.scripted import collecting, playing
+from tests.support import read_rows
+from tokenwire.core import MismatchError
+from tokenwire.rollouts import Task
+from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.trainer._learner import Learner
+
+TASKS = [Task(prompt=[{"role": "user", "content": "Anna"}], answer=number) for number in range(20)]
+
+
+async def one_turn(task, episode):
+    agent = episode.agent()
+    await agent.reply(task.prompt)
+    agent.reward = episode.index * (task.answer % 2)
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+async def test_slow_trainer_gets_batches_as_stale_as_the_limit_and_no_staler(run, undecided, monkeypatch, limit):
+    def slowly(self, number, samples, step=Learner.step):
+        time.sleep(1)
+        return step(self, number, samples)
+
+    monkeypatch.setattr(Learner, "step", slowly)
+    small = ["steps=5", "batch.prompts=1", "batch.group_size=2", "algo={type='debug'}", "optim.lr=1e-3"]
+    rows = read_rows(await run(undecided, *small, f"max_off_policy_steps={limit}") / "metrics.jsonl")
+    assert max(row["step"] - 1 - row["policy_version"] for row in rows) == limit
+    assert all(row["mismatch_kl"] < 1e-8 for row in rows)
+    assert all(row["off_policy_kl"] > 1e-8 if row["staleness"] else row["off_policy_kl"] is None for row in rows)
+
+
+async def test_fault_that_begins_among_stale_batches_still_stops_the_run(run, undecided, monkeypatch, tmp_path):
+    def untempered(self, logits, temperature, *cuts, build=Distribution.__init__):
+        build(self, logits, temperature and (1.0 if (tmp_path / "run/metrics.jsonl").exists() else temperature), *cuts)
+
+    monkeypatch.setattr(Distribution, "__init__", untempered)
+    with pytest.raises(MismatchError, match=r"(?s)Step 2.*ignore the temperature"):
+        await run(undecided, "algo={type='debug'}", "max_off_policy_steps=2")
+
+
+@pytest.mark.parametrize("lookahead", [0, 2])
+async def test_sampler_waits_when_it_is_as_far_ahead_as_it_may_be(render_url, lookahead):
+    async def score(attempts):
+        steps.append(attempts.step)
+
+    steps = []
+    async with collecting(render_url, lambda *_: "Ben", env=playing(one_turn, TASKS, score)) as (collector, _):
+        batches = replace(collector, lookahead=lookahead).batches()
+        await anext(batches)
+        while len(steps) <= lookahead:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.5)
+        await batches.aclose()
+    assert steps == list(range(1, lookahead + 2))
+
+
+async def test_token_that_is_stamped_older_than_the_limit_is_never_handed_over(render_url):
+    async with collecting(render_url, lambda *_: "Ben", env=playing(one_turn, TASKS)) as (collector, model):
+        sample, seen = model.sample, []
+        model.sample = lambda ids, sampling, salt: sample(ids, sampling, salt if sampling.n == 1 else "run:0")
+        with pytest.raises(MismatchError, match="from weights run:0, where this run takes only run:1 or run:2"):
+            async for batch in replace(collector, lookahead=1).batches():
+                seen.append(batch.step)
+    assert seen == [1, 2]
+
+
+async def test_flat_groups_are_refilled_with_the_next_tasks_also_after_a_resume(render_url):
+    env = playing(one_turn, TASKS)
+    async with collecting(render_url, lambda *_: "Ben", "steps=3", "batch.prompts=2", env=env) as (collector, _):
+        refilling = replace(collector, refills=20)
+        batches = [batch async for batch in refilling.batches()]
+        resumed = [batch async for batch in refilling.batches(1, batches[0].state)]
+    assert [sum(group.trained for group in batch.groups) for batch in batches] == [2, 2, 2]
+    tasks = [group.traces[0].task.answer for batch in batches for group in batch.groups]
+    assert 6 < len(tasks) == len(set(tasks))
+    assert [batch.samples for batch in resumed] == [batch.samples for batch in batches[1:]]

@@ -1,0 +1,20 @@
+"""How many threads torch computes with. It counts the machine's cores, and knows of no quota and no neighbour."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_VARIABLE = "OMP_NUM_THREADS"
+
+
+def limit_threads(sharers: int = 1, quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:
+    """For `sharers` processes that compute at once. Call it before torch is imported. The user's setting wins."""
+    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = present
+    with suppress(OSError, ValueError):  # which includes "max"
+        allowed, period = map(int, quota.read_text().split())
+        cores = min(present, math.ceil(allowed / period))
+    # Threads that outnumber the cores spin while they wait for each other, which is many times slower.
+    if cores // sharers < present:
+        os.environ.setdefault(_VARIABLE, str(max(cores // sharers, 1)))

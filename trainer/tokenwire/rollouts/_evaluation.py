@@ -1,0 +1,79 @@
+"""Greedy episodes that are scored and not trained on."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+from tokenwire.core import InputError
+from tokenwire.core._tasks import gather
+from tokenwire.rollouts._collector import Collector
+from tokenwire.rollouts._play import play
+from tokenwire.rollouts._results import Comparison, Evaluation, mean_reward
+from tokenwire.rollouts._sampler import Voice
+from tokenwire.rollouts._schedule import derive_seed, task_index
+from tokenwire.rollouts._signal import all_failed
+from tokenwire.rollouts._source import Source
+from tokenwire.rollouts._trace import DroppedError, Task, Trace
+from tokenwire.rollouts.algorithms._base import Reference
+
+_AT_ONCE = 512
+_TASKS_COMPARED = 32
+
+
+async def evaluate(run: Collector, step: int) -> list[Evaluation]:
+    """An episode of every held-out task, from the weights that `step` published."""
+    evaluations, slots = [], asyncio.Semaphore(_AT_ONCE)
+
+    async def attempt(source: Source, task: Task, voice: Voice, index: int) -> list[Trace]:
+        async with slots:
+            return await _once(run, source, task, voice, index, step, evaluating=True)
+
+    for source in run.sources:
+        if tasks := source.environment.eval_tasks:
+            voice = await source.voice(run.at(step), "policy", greedy=True)
+            episodes = await gather(attempt(source, task, voice, index) for index, task in enumerate(tasks))
+            evaluation = Evaluation(step, source.name, episodes, source.environment.baseline)
+            if evaluation.dropped == len(tasks):
+                raise all_failed("the held-out tasks", evaluation.traces)
+            run.versions.oldest(evaluation.traces, range(step, step + 1))
+            evaluations.append(evaluation)
+    return evaluations
+
+
+async def compare(run: Collector) -> list[Comparison]:
+    """For each environment that distils, whether there is anything to learn."""
+    return [await _compare(run, each, each.algorithm.reference) for each in run.sources if each.algorithm.reference]
+
+
+async def _compare(run: Collector, source: Source, reference: Reference) -> Comparison:
+    tasks, unhinted = source.environment.train_tasks, []
+    student, teacher = [await source.voice(run.at(0), each, greedy=True) for each in ("policy", reference.model)]
+
+    async def both(position: int) -> tuple[float, float] | None:
+        task = tasks[task_index(run.seed, source.name, len(tasks), position)]
+        own, voice = await _once(run, source, task, student, position, 0, evaluating=False), teacher
+        if reference.hint and (first := next((trace for trace in own if trace.usable), None)):
+            voice = replace(teacher, hint=partial(reference.hint, first))
+            try:
+                reference.hint(first, first.messages)
+            except DroppedError as error:
+                unhinted.append(error)
+        if (ours := mean_reward(own)) is None:
+            return None
+        theirs = mean_reward(await _once(run, source, task, voice, position, 0, evaluating=False))
+        return None if theirs is None else (ours, theirs)
+
+    count = min(len(tasks), _TASKS_COMPARED)
+    pairs = [pair for pair in await gather(map(both, range(count))) if pair]
+    if len(unhinted) == count:
+        raise InputError(f"{source.name}: {unhinted[0]}")
+    ours, theirs = map(fmean, zip(*pairs, strict=True)) if pairs else (None, None)
+    return Comparison(source.name, reference.name, ours, theirs, len(pairs))
+
+
+async def _once(
+    run: Collector, source: Source, task: Task, voice: Voice, index: int, step: int, *, evaluating: bool
+) -> list[Trace]:
+    seed = derive_seed(source.name, index)  # not the run's, so that all runs are judged on the same episodes
+    return await play(source, task, voice, episodes=1, seed=seed, step=step, steps=run.steps, evaluating=evaluating)

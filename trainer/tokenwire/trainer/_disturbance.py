@@ -1,0 +1,53 @@
+"""A change of the weights that is large enough to show in 16-bit noise, and can be undone exactly."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenwire.core import LoraConfig
+from tokenwire.models._causal import CausalModel
+from tokenwire.trainer._shard import local
+
+_COLUMNS = (..., slice(None, None, 16))
+
+
+class Disturbance:
+    """Negates some columns of every matrix, which needs no copy. An adapter starts at 0, so it gets noise instead."""
+
+    def __init__(self, model: CausalModel, lora: LoraConfig | None) -> None:
+        self._module, self._lora = model.module, lora
+        self._matrices = [each for each in model.trained().values() if each.ndim > 1]
+        layers = [each for each in model.module.modules() if hasattr(each, "lora_B")]
+        self._adapters = [(each.lora_B["default"].weight, each.base_layer.weight) for each in layers]
+        self._saved: list[Tensor] = []
+
+    def toggle(self) -> None:
+        if self._lora is None:
+            for matrix in self._matrices:
+                local(matrix)[_COLUMNS].neg_()
+        elif self._saved:
+            for adapter, _ in reversed(self._adapters):
+                local(adapter).copy_(self._saved.pop())
+        else:
+            generator = torch.Generator().manual_seed(0)
+            for adapter, base in (map(local, pair) for pair in self._adapters):
+                self._saved.append(adapter.clone())
+                # With peft's first values for the other factor, the product is then about a third of the base.
+                spread = 0.6 * base.square().sum(1).mean().sqrt().item() * math.sqrt(self._lora.rank) / self._lora.alpha
+                adapter.copy_((spread * torch.randn(adapter.shape, generator=generator)).bfloat16())
+
+    @contextmanager
+    def of_the_head(self) -> Iterator[None]:
+        """Negating the head's inputs is negating its columns, and leaves a tied embedding as it is."""
+
+        def negate(_: object, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+            hidden = inputs[0].clone()
+            hidden[_COLUMNS].neg_()
+            return (hidden, *inputs[1:])
+
+        with self._module.get_output_embeddings().register_forward_pre_hook(negate):
+            yield
