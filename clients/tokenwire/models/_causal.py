@@ -52,9 +52,7 @@ class CausalModel:
         import peft
 
         layers = config.layers({name: each.shape for name, each in self.module.named_parameters()})
-        settings = peft.LoraConfig(
-            r=config.rank, lora_alpha=config.alpha, target_modules=layers, task_type="CAUSAL_LM"
-        )
+        settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers, task_type="CAUSAL_LM")
         with _LOADING, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed % 2**63)
             self.peft = peft.get_peft_model(self.module, settings).eval()

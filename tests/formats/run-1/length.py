@@ -1,0 +1,2 @@
+def characters(completions):
+    return [len(text) for text in completions]
