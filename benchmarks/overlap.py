@@ -34,7 +34,7 @@ sampling.max_tokens = 4
 env = [{ type = "dataset", path = "prompts.jsonl", eval_size = 0 }]
 
 [batch]
-prompts = 2
+prompts = 1
 group_size = 8
 micro_batch_tokens = 1  # the trainer runs a prompt for each sample, and the policy only once
 """
@@ -48,7 +48,9 @@ def slowed(app: ASGIApp) -> ASGIApp:
             message = await receive()
             body.extend(message.get("body", b""))
             if message["type"] == "http.request" and not message.get("more_body"):
-                await asyncio.sleep(SECONDS_PER_TOKEN * json.loads(body)["sampling_params"]["max_tokens"])
+                params = json.loads(body)["sampling_params"]
+                if not params.get("ignore_eos"):  # the checks at start-up set it, and would add half a minute
+                    await asyncio.sleep(SECONDS_PER_TOKEN * params["max_tokens"])
             return message
 
         await app(scope, receive_late if scope.get("path") == "/inference/v1/generate" else receive, send)
@@ -61,13 +63,13 @@ def prepare(folder: Path) -> None:
     from huggingface_hub import hf_hub_download
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 1024, "num_hidden_layers": 4}
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 4}
     config = LlamaConfig(vocab_size=49152, num_attention_heads=2, initializer_range=0.2, **sizes)
     torch.manual_seed(0)
     LlamaForCausalLM(config).save_pretrained(folder / "model")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(TOKENIZER, name), folder / "model" / name)
-    lines = (json.dumps({"prompt": f"Say {number}. " * 32}) for number in range(10))
+    lines = (json.dumps({"prompt": f"Say {number}. " * 24}) for number in range(10))
     (folder / "prompts.jsonl").write_text("\n".join(lines), encoding="utf-8")
     (folder / "recipe.toml").write_text(RECIPE, encoding="utf-8")
 
