@@ -47,7 +47,8 @@ def shard(scorer: Scorer, whole: CausalModel | None, ranks: Ranks, dtype: torch.
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, to read or change in place."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def gathered(tensor: Tensor) -> Tensor:
