@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from tokenwire.cli import _run
+from tokenwire.cli import _plans, _run
 from tokenwire.cli._placement import place
+from tokenwire.cli._threads import limit_threads
 from tokenwire.recipe import load_recipe
 
 
@@ -32,3 +33,32 @@ def test_run_starts_a_replica_on_each_spare_gpu_and_keeps_to_its_own(monkeypatch
     assert [environment["CUDA_VISIBLE_DEVICES"] for _, environment in plans] == ["4", "5"]
     assert plans[0][0][-3:] == ["--", "--gpu-memory-utilization=0.9", "-O0"]
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "3"
+
+
+@pytest.mark.parametrize(
+    ("quota", "sharers", "threads"), [("max 100000", 1, None), ("max 100000", 2, "8"), ("250000 100000", 1, "3")]
+)
+def test_threads_follow_the_quota_and_the_neighbours(monkeypatch, tmp_path, quota, sharers, threads):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    (tmp_path / "cpu.max").write_text(quota)
+    limit_threads(sharers, tmp_path / "cpu.max")
+    assert os.environ.get("OMP_NUM_THREADS") == threads
+
+
+@pytest.mark.parametrize(
+    ("gpus", "url", "apart"),
+    [
+        ("", None, False),
+        ("", "far", False),
+        ("0", None, False),
+        ("0", "localhost", False),
+        ("0", "far", True),
+        ("01", None, True),
+    ],
+)
+def test_sampling_overlaps_by_default_only_on_hardware_of_its_own(monkeypatch, gpus, url, apart):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(_plans, "gpus", lambda: list(gpus))
+    recipe = load_recipe("quickstart", [f"policy.urls=['http://{url}']" if url else "policy.engine=embedded"])
+    assert _plans.plan_services(recipe, replay=False).apart == apart

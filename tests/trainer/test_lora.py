@@ -21,7 +21,7 @@ def lora_url(undecided):
 
 
 async def test_only_the_adapter_is_pushed_and_the_export_works_merged_or_not(run, undecided, lora_url):
-    await run(undecided, *SETTINGS, "steps=2", "checkpoint.every=2", urls=[lora_url])
+    await run(undecided, *SETTINGS, "steps=2", urls=[lora_url])
     out = await run(undecided, *SETTINGS, urls=[lora_url], resume=True)
     for row in read_rows(out / "metrics.jsonl"):
         assert row["mismatch_kl"] < 1e-8

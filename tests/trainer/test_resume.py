@@ -181,7 +181,10 @@ def test_checkpoint_of_a_later_format_is_refused(saved):
 
 
 def test_resume_names_each_change_that_it_cannot_honour(tmp_path):
-    with RunFolder(tmp_path, load_recipe("reverse-opd")):
+    RunFolder(tmp_path, load_recipe("quickstart")).close()
+    with RunFolder(tmp_path, load_recipe("reverse-opd"), resume=True) as folder:  # as it had taken no step
+        folder.write_recipe(load_recipe("reverse-opd"))
+        folder.append("metrics.jsonl", [{"step": 1}])
         with pytest.raises(InputError, match="in use by a run"):
             RunFolder(tmp_path, load_recipe("reverse-opd"), resume=True)
     with pytest.raises(InputError, match="Add --resume"):

@@ -64,7 +64,8 @@ class RunFolder:
         self._write("run.json", json.dumps(self._run))
 
     def check_recipe(self, recipe: Recipe) -> None:
-        if (self.path / "recipe.json").exists():
+        """A run that failed before its first step has nothing that another recipe could spoil."""
+        if (self.path / "metrics.jsonl").exists():
             check_resumable(load_recipe(self.path / "recipe.json"), recipe)
 
     def write_recipe(self, recipe: Recipe) -> None:

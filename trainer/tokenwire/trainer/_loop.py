@@ -51,6 +51,8 @@ class Loop:
             # First, so that a failed evaluation does not lose the model.
             await to_thread(export, self.learner.weights("F32"), self.recipe, self.files, self.folder.path)
             evaluations = await evaluate(self.rollouts, self.step)
+            if self.recipe.optim.schedule == "constant":  # such a run can be given more steps
+                await self._checkpoint()
         except (asyncio.CancelledError, TokenwireError) as error:
             if not isinstance(error, NoSignalError) and await self._checkpoint():
                 say(f"step {self.step} is saved. To go on, add --out {self.folder.path} --resume")

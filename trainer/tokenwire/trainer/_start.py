@@ -52,6 +52,9 @@ async def train(
     )
     checkpoints = Checkpoints(folder)
     saved = await to_thread(checkpoints.latest)
+    step = saved.step if saved else 0
+    if step < (folder.finished_steps or 0):
+        raise InputError(f"The run has ended after {folder.finished_steps} steps, and has no checkpoint of the last.")
     if saved:
         rollouts.check_state(saved.rollouts)
         if saved.step > recipe.steps:
@@ -73,7 +76,8 @@ async def train(
     if saved:
         await to_thread(learner.load, checkpoints.path(saved.step), saved.updates)
         say(f"resuming after step {saved.step}")
-    step = saved.step if saved else 0
+    elif folder.log_sizes():
+        say("the run has no checkpoint, so it starts again")
     read_back = ReadBack(
         learner, policy, served, recipe.policy.max_mismatch, replay=any(each.replays for each in sources)
     )
