@@ -53,6 +53,11 @@ async def test_solved_task_takes_flat_steps_and_exports(run, tiny, monkeypatch):
     assert CausalModel.load(out / "model").weights().digest() == CausalModel(tiny_module()).weights().digest()
 
 
+async def test_model_whose_logits_are_all_equal_raises_no_false_alarm(run, tmp_path):
+    flat = save_model(tiny_module(initializer_range=1e-9), tmp_path / "flat")
+    assert len(read_rows(await run(flat, "steps=1", "algo={type='debug'}") / "metrics.jsonl")) == 1
+
+
 async def test_server_that_drops_a_push_stops_the_run(run, undecided, monkeypatch):
     monkeypatch.setattr(CausalModel, "assign", lambda self, weights: None)
     with pytest.raises(MismatchError, match="has ignored a push"):

@@ -5,6 +5,7 @@ from functools import cache
 import fastokens
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,6 +41,15 @@ def test_fast_engine_is_used_and_equals_the_reference(vocabulary_of, family, par
     vocabulary, text = vocabulary_of(family), "".join(parts)
     assert vocabulary.fast.result() is not None
     assert vocabulary.encode(text) == vocabulary.reference.encode(text, add_special_tokens=False).ids
+
+
+def test_byte_that_the_vocabulary_lacks_is_encoded_as_the_reference_does(smollm2, tmp_path):
+    """transformers saves SmolLM2's tokenizer with another pre-tokenizer, as in any model that it has fine-tuned."""
+    transformers.AutoTokenizer.from_pretrained(smollm2).save_pretrained(tmp_path)
+    vocabulary, text = Vocabulary("saved", tmp_path), "a\U00040000b"
+    with pytest.raises(ValueError, match="no token"):
+        vocabulary.fast.result().encode(text)
+    assert vocabulary.encode(text) == vocabulary.reference.encode(text).ids
 
 
 def test_fast_engine_that_disagrees_is_not_used(tiny, smollm2, monkeypatch, caplog):

@@ -25,6 +25,7 @@ _PROMPT_TOKENS = 300  # two of vLLM's largest cache blocks, and some
 _SAMPLING = SamplingParams(max_tokens=24, temperature=1.5, seed=0, ignore_eos=True)
 # Of the mean difference between logprobs, by dtype.
 _NOISE = {"F32": 2e-3, "F16": 0.1, "BF16": 0.4}
+_ROUNDING = 1e-5
 
 
 class ReadBack:
@@ -90,7 +91,7 @@ class ReadBack:
     async def _fault(self, replica: Replica, sample: Sampled) -> str | None:
         errors = await asyncio.to_thread(self._errors, sample)
         likeliest, noise = min(errors, key=errors.__getitem__), self._noise
-        if errors["right"] < noise and errors[likeliest] > errors["right"] / 2:
+        if errors["right"] < noise and errors[likeliest] >= errors["right"] / 2 - _ROUNDING:
             return None
         evidence = f"Its logprobs are {errors['right']:.2g} from the trainer's, on average."
         if likeliest == "untempered" and errors[likeliest] < noise:

@@ -105,7 +105,11 @@ class Vocabulary:
         fast = self.fast.result() if len(text) > _WORTH_WAITING or self.fast.done() else None
         if fast is None:
             return self._encode_slowly(text, ordinary)
-        return _ids(fast.encode_ordinary(text) if ordinary else fast.encode(text))
+        try:
+            encoding = fast.encode_ordinary(text) if ordinary else fast.encode(text)
+        except ValueError:  # at a byte that the vocabulary lacks, which the reference leaves out
+            return self._encode_slowly(text, ordinary)
+        return _ids(encoding)
 
     def _encode_slowly(self, text: str, ordinary: bool) -> list[int]:
         engine = self._ordinary if ordinary else self.reference
