@@ -1,13 +1,13 @@
-"""Runs the quickstart as a user does, and reports what it learned and what that cost.
+"""Runs the quickstart, or another recipe for `reverse`, as a user does, and reports what it learned and what that cost.
 
-    python benchmarks/quickstart.py [SEED]...
+    python benchmarks/quickstart.py [RECIPE] [SEED]...
 
 Memory is the peak of the summed resident sizes of all processes, so shared pages count more than once. The
 exported model is scored again with nothing of tokenwire's: transformers' own template and `generate`.
 """
 
 import json
-import subprocess
+import os
 import sys
 import tempfile
 import time
@@ -19,18 +19,17 @@ from typing import Any
 import psutil
 
 
-def run(seed: int, out: Path) -> tuple[float, float]:
-    """Seconds, and GiB at the peak."""
-    started, peak = time.perf_counter(), 0
-    command = [sys.executable, "-m", "tokenwire.cli", "run", "quickstart", f"--set=seed={seed}", f"--out={out}"]
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as launcher:
-        while launcher.poll() is None:
+def peak_memory(command: list[str], **environment: str) -> float:
+    """Runs the command. In GiB."""
+    peak = 0
+    with psutil.Popen(command, stdout=sys.stderr, env=os.environ | environment) as process:
+        while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [launcher, *launcher.children(recursive=True)]))
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
             time.sleep(0.1)
-        if launcher.returncode:
-            sys.exit(f"seed {seed} exited with {launcher.returncode}")
-    return time.perf_counter() - started, peak / 2**30
+        if process.returncode:
+            sys.exit(f"this exited with {process.returncode}: {' '.join(command)}")
+    return peak / 2**30
 
 
 def rows(path: Path) -> list[dict[str, Any]]:
@@ -51,23 +50,29 @@ def score_in_transformers(out: Path) -> float:
     return fmean(reply.strip() == task["answer"] for reply, task in zip(replies, tasks, strict=True))
 
 
-def main(seeds: list[int]) -> None:
-    print("| seed | before | after | in transformers | seconds | GiB | worst mismatch_kl | rollout + train + push |")
-    print("|---" * 8 + "|")
+def main(recipe: str, seeds: list[int]) -> None:
+    print(
+        "| seed | before | after | in transformers | seconds | GiB | worst mismatch_kl | mean step | largest push, MB |"
+    )
+    print("|---" * 9 + "|")
     for seed in seeds:
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch)
-            seconds, memory = run(seed, out)
+            command, started = ["run", recipe, f"--set=seed={seed}", f"--out={out}"], time.perf_counter()
+            memory = peak_memory([sys.executable, "-m", "tokenwire.cli", *command])
+            seconds = time.perf_counter() - started
             before, after = (row["reward"] for row in rows(out / "eval.jsonl"))
             steps = rows(out / "metrics.jsonl")
             parts = (fmean(row[f"{part}_seconds"] for row in steps) for part in ("rollout", "train", "push"))
             print(
                 f"| {seed} | {before:.3f} | {after:.3f} | {score_in_transformers(out):.3f} | {seconds:.0f} "
                 f"| {memory:.1f} | {max(row['mismatch_kl'] for row in steps):.0e} "
-                f"| {' + '.join(f'{part:.1f}' for part in parts)} s |",
+                f"| {' + '.join(f'{part:.1f}' for part in parts)} s "
+                f"| {max(row['push_bytes'] for row in steps) / 1e6:.1f} |",
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    main([int(seed) for seed in sys.argv[1:]] or [0])
+    named = [each for each in sys.argv[1:] if not each.isdecimal()]
+    main(named[0] if named else "quickstart", [int(each) for each in sys.argv[1:] if each.isdecimal()] or [0])

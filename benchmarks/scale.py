@@ -19,12 +19,11 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from quickstart import rows
+from quickstart import peak_memory, rows
 from tokenwire.models._causal import CausalModel
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts import Sample
 from tokenwire.trainer._learner import Learner
-from versus_trl import peak_memory
 
 CASES = {"base": (1, 1), "10x the batch": (10, 1), "10x the length": (1, 10)}
 WORDS = ("red", "green", "river", "stone", "seven", "walk", "under", "bread", "light", "north")

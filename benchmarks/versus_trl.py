@@ -21,19 +21,16 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 import timeit
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import versus_trl_task
-from quickstart import rows
+from quickstart import peak_memory, rows
 from tokenwire.recipe import Recipe, load_recipe
 from tokenwire.rollouts._schedule import task_index
 
@@ -61,17 +58,9 @@ class Result(NamedTuple):
     work: Work
 
 
-def peak_memory(command: list[str]) -> float:
-    """Runs the command on all cores. In GiB."""
-    peak, environment = 0, {**os.environ, "OMP_NUM_THREADS": str(torch.get_num_threads()), "CUDA_VISIBLE_DEVICES": ""}
-    with psutil.Popen(command, stdout=sys.stderr, env=environment) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-            time.sleep(0.1)
-        if process.returncode:
-            sys.exit(f"this exited with {process.returncode}: {' '.join(command)}")
-    return peak / 2**30
+def on_all_cores(command: list[str]) -> float:
+    """Runs the command, and gives its peak memory."""
+    return peak_memory(command, OMP_NUM_THREADS=str(torch.get_num_threads()), CUDA_VISIBLE_DEVICES="")
 
 
 def matmul_rate(size: int = 3072) -> float:
@@ -128,7 +117,7 @@ def prefixes(samples: list[dict[str, Any]], tokenizer: Any) -> tuple[int, int]:
 
 def run_tokenwire(options: argparse.Namespace, recipe: Recipe, scratch: Path) -> Result:
     out, settings = scratch / "tokenwire", (f"--set={each}" for each in settings_of(options, scratch))
-    memory = peak_memory([sys.executable, "-m", "tokenwire.cli", "run", "quickstart", *settings, f"--out={out}"])
+    memory = on_all_cores([sys.executable, "-m", "tokenwire.cli", "run", "quickstart", *settings, f"--out={out}"])
     steps = rows(out / "metrics.jsonl")
     if options.task == "distinct" and any(row["flat_groups"] for row in steps):
         sys.exit("a group was flat, so tokenwire trained on less than TRL does")
@@ -162,7 +151,7 @@ def run_trl(options: argparse.Namespace, recipe: Recipe, scratch: Path) -> Resul
         "compact_head": options.trl_compact_head,
     }
     (scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")
-    memory = peak_memory([options.trl_python, str(Path(__file__).with_name("versus_trl_peer.py")), str(scratch)])
+    memory = on_all_cores([options.trl_python, str(Path(__file__).with_name("versus_trl_peer.py")), str(scratch)])
     result = json.loads((scratch / "result.json").read_text(encoding="utf-8"))
     completion_tokens = result["completion_tokens"] * len(train) * recipe.batch.group_size
     trained_rows = completion_tokens if options.trl_compact_head else result["trained"]
