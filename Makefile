@@ -3,12 +3,15 @@ VENV ?= .venv
 RECIPE ?= quickstart
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test test-all lint
 
 run: $(VENV)/.local
 	$(BIN)/tokenwire run $(RECIPE) $(ARGS)
 
 test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev

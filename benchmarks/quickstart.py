@@ -51,9 +51,7 @@ def score_in_transformers(out: Path) -> float:
 
 
 def main(recipe: str, seeds: list[int]) -> None:
-    print(
-        "| seed | before | after | in transformers | seconds | GiB | worst mismatch_kl | mean step | push, MB |"
-    )
+    print("| seed | before | after | in transformers | seconds | GiB | worst mismatch_kl | mean step | push, MB |")
     print("|---" * 9 + "|")
     for seed in seeds:
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,7 @@
 import os
 import random
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,14 @@ os.environ.pop("TOKENWIRE_API_KEY", None)
 # The tests run side by side, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = [line for line in lines if line and not line.startswith("#")]
+    for item in items:
+        if any(line in item.nodeid for line in slow):
+            item.add_marker(pytest.mark.slow)
 
 
 def from_hub(name, *, weights, hint=""):

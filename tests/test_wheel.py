@@ -42,4 +42,4 @@ def test_render_service_answers_the_readmes_curl_lines_without_torch(scripts, tm
 def test_built_in_recipe_ships_and_a_run_names_the_extra_that_it_lacks(scripts, tmp_path):
     result = subprocess.run([scripts / "tokenwire", "run", "quickstart"], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 2
-    assert "needs the `local` extra (missing: torch, transformers)" in result.stderr
+    assert "needs the `local` extra (missing: torch, transformers, peft, pyarrow)" in result.stderr

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tokenwire.cli import _plans, _run
+from tokenwire.cli import _plans
 from tokenwire.cli._placement import place
 from tokenwire.cli._threads import limit_threads
 from tokenwire.recipe import load_recipe
@@ -26,10 +26,11 @@ def test_gpus_are_divided_and_shared_only_where_too_few(gpus, policies, teachers
 
 
 def test_run_starts_a_replica_on_each_spare_gpu_and_keeps_to_its_own(monkeypatch):
-    monkeypatch.setattr(_run, "gpus", lambda: ["3", "4", "5"])
+    monkeypatch.setattr(_plans, "gpus", lambda: ["3", "4", "5"])
     monkeypatch.setenv("TOKENWIRE_VLLM", "sh")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4,5")
-    plans = _run._plan_policies(load_recipe("quickstart", ["policy={engine='vllm', vllm_flags=['-O0']}"]))
+    recipe = load_recipe("quickstart", ["policy={engine='vllm', vllm_flags=['-O0']}"])
+    plans = _plans.plan_services(recipe, replay=False).policies
     assert [environment["CUDA_VISIBLE_DEVICES"] for _, environment in plans] == ["4", "5"]
     assert plans[0][0][-3:] == ["--", "--gpu-memory-utilization=0.9", "-O0"]
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "3"

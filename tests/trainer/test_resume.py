@@ -218,7 +218,8 @@ async def test_run_folder_of_format_1_goes_on(run, tmp_path, monkeypatch):
     assert stored.keys() == restored.keys()
     assert all(tensor.equal(restored[name]) for name, tensor in stored.items())
     for name in ("metrics.jsonl", "samples.jsonl"):
-        assert (out / name).read_bytes().startswith((FORMAT_1 / name).read_bytes())
+        before = [row for row in read_rows(FORMAT_1 / name) if row.get("split") != "eval" or not row["step"]]
+        assert read_rows(out / name)[: len(before)] == before  # the last evaluation came after the checkpoint
     first = next(row for row in read_rows(out / "samples.jsonl") if (row["step"], row["split"]) == (3, "train"))
     baseline = json.loads((path.parent / "state.json").read_text())["rollouts"]["algorithms"]["dataset"]["agent"]
     assert 0 != baseline == pytest.approx(first["reward"] - first["advantage"])

@@ -29,7 +29,7 @@ class Ranks:
         cuda = torch.cuda.is_available()
         self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if cuda else torch.device("cpu")
         self._backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-        self._lock = threading.Lock()
+        self._lock, self._out_of_step = threading.Lock(), False
         if self.size > 1:
             self._select_device()
             dist.init_process_group(self._backend, timeout=_COLLECTIVE_DEADLINE)
@@ -50,9 +50,16 @@ class Ranks:
         """While rank 0 is inside, the others run a function that makes their object, or a method of that by name."""
         with self._lock:
             self._select_device()
-            if self.size > 1 and self.rank == 0:
-                dist.broadcast_object_list([(function, arguments)], group=self._calls)
-            yield
+            if self._out_of_step:
+                raise RuntimeError("The ranks are out of step, after an error on one of them.")
+            try:
+                if self.size > 1 and self.rank == 0:
+                    dist.broadcast_object_list([(function, arguments)], group=self._calls)
+                yield
+            except BaseException as error:
+                # The others may still wait inside this call, and would never hear of the next.
+                self._out_of_step = self.size > 1 and not isinstance(error, TokenwireError)
+                raise
 
     def follow(self) -> None:
         """What the other ranks do, until rank 0 closes."""
@@ -75,7 +82,7 @@ class Ranks:
     def close(self) -> None:
         """For rank 0, once no call is under way."""
         if self.size > 1:
-            with suppress(RuntimeError), self.calling(""):  # unless another rank has died
+            with suppress(RuntimeError), self.calling(""):  # unless a rank has failed
                 dist.destroy_process_group()
 
     def _select_device(self) -> None:
