@@ -3,8 +3,8 @@ import os
 import pytest
 
 from tokenwire.cli import _plans
+from tokenwire.cli._machine import fit_torch
 from tokenwire.cli._placement import place
-from tokenwire.cli._threads import limit_threads
 from tokenwire.recipe import load_recipe
 
 
@@ -43,7 +43,7 @@ def test_threads_follow_the_quota_and_the_neighbours(monkeypatch, tmp_path, quot
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     (tmp_path / "cpu.max").write_text(quota)
-    limit_threads(sharers, tmp_path / "cpu.max")
+    fit_torch(sharers, tmp_path / "cpu.max")
     assert os.environ.get("OMP_NUM_THREADS") == threads
 
 

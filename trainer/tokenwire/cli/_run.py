@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenwire.cli._launcher import LocalService
+from tokenwire.cli._machine import fit_torch
 from tokenwire.cli._plans import Plan, plan_services
 from tokenwire.cli._signals import run_interruptibly
-from tokenwire.cli._threads import limit_threads
 from tokenwire.core import InputError
 from tokenwire.core._access import resolve_key
 from tokenwire.core._extras import require_extra
@@ -54,7 +54,7 @@ def _lead(
     plans = plan_services(recipe, replay=any(each.replays for each in sources))
     if recipe.max_off_policy_steps is None:
         recipe = recipe.model_copy(update={"max_off_policy_steps": int(plans.apart)})
-    limit_threads(2 if recipe.max_off_policy_steps and not plans.apart else 1)
+    fit_torch(2 if recipe.max_off_policy_steps and not plans.apart else 1)
     with asyncio.Runner() as runner, ExitStack() as stack:
         for each in sources:
             stack.callback(lambda close: run_interruptibly(close(), runner), each.environment.close)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenwire.cli._threads import limit_threads
+from tokenwire.cli._machine import fit_torch
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -175,7 +175,7 @@ def _model_server(
         )
     if flags:
         raise InputError(f"{flags[0]} is for vLLM, but {why}. Leave it out, or pass --engine vllm.")
-    limit_threads()
+    fit_torch()
     from tokenwire.services import embedded
 
     return embedded.create_app(model, frozen=frozen, dtype=dtype.value, lora=lora, api_key=resolve_key())

@@ -7,18 +7,21 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from tokenwire.core import TrainingError, Weights
+from tokenwire.core import TrainingError
 from tokenwire.models._causal import CausalModel
 from tokenwire.models._files import TOKENIZER_FILES
 from tokenwire.recipe import Recipe
+from tokenwire.trainer._learner import Learner
 
 
-def export(weights: Weights, recipe: Recipe, source: Path, folder: Path) -> None:
+def export(learner: Learner, recipe: Recipe, source: Path, folder: Path) -> None:
     """`model/`, and with LoRA also `adapter/`. `source` has the initial model, whose tokenizer is copied."""
-    model = CausalModel.load(source, on_host=True)
-    if recipe.lora:
-        model.add_lora(recipe.lora)
-    model.assign(weights)
+    model = learner.unsharded
+    if model is None or recipe.lora:  # a merge would change the learner's own
+        model = CausalModel.load(source, on_host=True)
+        if recipe.lora:
+            model.add_lora(recipe.lora)
+        model.assign(learner.weights("F32"))
     if recipe.lora:
         with _whole(folder / "adapter") as partial:
             model.peft.peft_config["default"].base_model_name_or_path = recipe.model

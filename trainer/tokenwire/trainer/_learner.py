@@ -80,7 +80,7 @@ class Learner:
         # FSDP also is what casts for bfloat16, and keeps gradients in float32.
         sharded = ranks.size > 1 or self.dtype != "F32"
         model = whole if whole and not sharded else empty_model(config, recipe.lora)
-        self.config = model.config
+        self.config, self.unsharded = model.config, None if sharded else model
         budget = recipe.batch.micro_batch_tokens
         above = {"auto": budget, True: 0, False: None}[recipe.trainer.activation_checkpointing]
         self._scorer = Scorer(model.module, traits, recompute_above=above, flex=traits.blocks and self._takes_flex())

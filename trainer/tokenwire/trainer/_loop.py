@@ -49,7 +49,7 @@ class Loop:
                     if every and batch.step % every == 0:
                         await self._checkpoint()
             # First, so that a failed evaluation does not lose the model.
-            await to_thread(export, self.learner.weights("F32"), self.recipe, self.files, self.folder.path)
+            await to_thread(export, self.learner, self.recipe, self.files, self.folder.path)
             evaluations = await evaluate(self.rollouts, self.step)
             if self.recipe.optim.schedule == "constant":  # such a run can be given more steps
                 await self._checkpoint()

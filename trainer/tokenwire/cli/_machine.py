@@ -1,4 +1,4 @@
-"""How many threads torch computes with. It counts the machine's cores, and knows of no quota and no neighbour."""
+"""Fits torch to the machine. By itself it counts the machine's cores, and knows of no quota and no neighbour."""
 
 import math
 import os
@@ -8,8 +8,10 @@ from pathlib import Path
 _VARIABLE = "OMP_NUM_THREADS"
 
 
-def limit_threads(sharers: int = 1, quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:
+def fit_torch(sharers: int = 1, quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:
     """For `sharers` processes that compute at once. Call it before torch is imported. The user's setting wins."""
+    # Each step allocates its gradients and activations anew, and huge pages spare most of those page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = present
     with suppress(OSError, ValueError):  # which includes "max"
