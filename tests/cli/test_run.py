@@ -193,3 +193,8 @@ def test_bad_input_exits_2_before_torch_is_imported(tmp_path, arguments, message
     assert "torch" not in imported
     assert "Traceback" not in result.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_check_prints_valid_json_on_an_ascii_terminal():
+    result = tokenwire("check", "quickstart", "--set=env.0.name=Zoë", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert json.loads(result.stdout)["env"][0]["name"] == "Zoë"

@@ -1,5 +1,6 @@
 """The commands, and how an error becomes an exit code."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -50,11 +51,13 @@ def check(recipe: _Recipe, overrides: _Set = None) -> None:
     """Validate a recipe offline, and print it with its defaults."""
     from tokenwire.recipe import load_recipe
 
-    print(load_recipe(recipe, overrides or []).model_dump_json(indent=2))
+    print(load_recipe(recipe, overrides or []).model_dump_json(indent=2, ensure_ascii=True))
 
 
 def main() -> None:
     interrupt_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply that the terminal cannot encode must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tokenwire")
     except Interrupted as stop:
