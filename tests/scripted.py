@@ -20,7 +20,7 @@ class Scripted(TeacherClient):
     def __init__(self, render, script, context):
         super().__init__("http://127.0.0.1:1", "scripted", check_model=False)
         self._card = ModelCard(id="scripted", max_model_len=context)
-        self.render, self.script, self.requests, self.scored = render, script, [], []
+        self.render, self.script, self.requests = render, script, []
 
     async def wait_ready(self, timeout=0):
         pass
@@ -45,7 +45,6 @@ class Scripted(TeacherClient):
         return samples
 
     async def score(self, token_ids, cache_salt):
-        self.scored.append((list(token_ids), cache_salt))
         return [-2.0] * len(token_ids)
 
 

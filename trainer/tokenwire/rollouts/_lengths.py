@@ -11,7 +11,7 @@ from tokenwire.rollouts._frozen import Model
 from tokenwire.rollouts._models import Models
 from tokenwire.rollouts._source import Source
 from tokenwire.rollouts._tools import Toolbox
-from tokenwire.rollouts._trace import DroppedError, Task, Trace
+from tokenwire.rollouts._trace import REFUSED, DroppedError, Task, Trace
 
 _MEASURED = 128
 
@@ -48,7 +48,7 @@ async def _check(
         try:
             return len(await client.render(prompt, tools=tools))
         except ServiceError as error:
-            if error.status not in (413, 422):
+            if error.status not in REFUSED:
                 raise
             raise InputError(f"{task.origin or source.name}: the {what} cannot be rendered. {error}") from None
 

@@ -11,10 +11,9 @@ from tokenwire.clients import Completion, InferenceClient
 from tokenwire.core import Bridged, Include, InputError, Message, Rendered, SamplingParams, ServiceError, Tool
 from tokenwire.core._tasks import gather
 from tokenwire.rollouts._schedule import derive_seed
-from tokenwire.rollouts._trace import DroppedError, Observation, Trace, Turn
+from tokenwire.rollouts._trace import REFUSED, DroppedError, Observation, Trace, Turn
 
 _Result = TypeVar("_Result")
-_REFUSED = (413, 422)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +62,7 @@ class GroupSampler:
         except (DroppedError, InputError):
             raise
         except Exception as error:
-            if isinstance(error, ServiceError) and error.status in _REFUSED:
+            if isinstance(error, ServiceError) and error.status in REFUSED:
                 raise DroppedError("refused", str(error)) from None
             self.fatal = self.fatal or error  # kept, since an environment may swallow it
             raise
@@ -121,7 +120,7 @@ async def _masked(ask: Callable[[list[Include]], Coroutine[Any, Any, _Result]], 
     try:
         return await ask(["message_spans", "content_mask"])
     except ServiceError as error:
-        if error.status not in _REFUSED:
+        if error.status not in REFUSED:
             raise
         return await ask(["message_spans"])
 

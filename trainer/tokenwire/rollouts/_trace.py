@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from tokenwire.clients import Completion
 from tokenwire.core import Message, TokenwireError, Tool
 
+REFUSED = (413, 422)
+"""The statuses by which the render service blames the messages, and not itself."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Task:

@@ -10,7 +10,7 @@ from tokenwire.core._messages import ChatMessage
 from tokenwire.rollouts._frozen import FrozenModelConfig, Model
 from tokenwire.rollouts._models import Models
 from tokenwire.rollouts._sample import Branch, Sample
-from tokenwire.rollouts._trace import DroppedError, Trace
+from tokenwire.rollouts._trace import REFUSED, DroppedError, Trace
 from tokenwire.rollouts.algorithms._base import Algorithm, AlgorithmConfig, Reference
 
 _SLOT = "{demonstration}"
@@ -52,7 +52,7 @@ class Opsd(Algorithm):
                 self.hinted(branch.trace, branch.root.messages), tools=branch.trace.tools
             )
         except ServiceError as error:
-            if error.status not in (413, 422):
+            if error.status not in REFUSED:
                 raise
             raise DroppedError("hint", str(error)) from None
         start = len(branch.root.completion.prompt_ids)
