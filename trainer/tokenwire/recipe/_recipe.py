@@ -8,6 +8,7 @@ from tokenwire.core import LoraConfig, RendererConfig
 from tokenwire.core._access import check_url
 from tokenwire.core._engines import Dtype, EngineName, check_vllm_flags
 from tokenwire.core._validation import StrictModel, refuse
+from tokenwire.recipe._monitor import MonitorConfig
 from tokenwire.recipe._training import CheckpointConfig, IpoLoss, LossConfig, OptimConfig, TrainerConfig
 from tokenwire.rollouts._config import BatchConfig, SamplingConfig
 from tokenwire.rollouts._frozen import FrozenModelConfig
@@ -69,6 +70,7 @@ class Recipe(StrictModel):
     env: list[AnyEnvironment] = Field(min_length=1)
     render: RenderConfig = RenderConfig()
     policy: PolicyConfig = PolicyConfig()
+    monitor: MonitorConfig = MonitorConfig()
 
     @model_validator(mode="after")
     def _environments_fit(self) -> Self:
