@@ -1,4 +1,4 @@
-"""A recipe's [optim], [trainer], [checkpoint] and [loss]."""
+"""A recipe's [optim], [trainer], [checkpoint], [eval] and [loss]."""
 
 from typing import Annotated, Literal
 
@@ -32,6 +32,12 @@ class CheckpointConfig(StrictModel):
 
     every: int = Field(default=50, ge=0)
     keep: int = Field(default=2, ge=0)
+
+
+class EvalConfig(StrictModel):
+    """The held-out tasks are played before and after training, and after every `every` steps unless that is 0."""
+
+    every: int = Field(default=0, ge=0)
 
 
 class IpoLoss(StrictModel):
