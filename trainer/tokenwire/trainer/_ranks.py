@@ -2,23 +2,32 @@
 
 import os
 import signal
+import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tokenwire.core import TokenwireError
+from tokenwire.core import TokenwireError, TrainingError
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _COLLECTIVE_DEADLINE = timedelta(minutes=30)
 _CALL_DEADLINE = timedelta(days=30)  # rank 0's own waits have deadlines, and its death breaks the connection
+_CLOSE, _ASK = "", "?"
+_STOPPED = 128 + signal.SIGTERM
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}  # two minutes without an answer
+
+
+class _RankStoppedError(TrainingError):
+    pass
 
 
 class Ranks:
@@ -30,6 +39,7 @@ class Ranks:
         self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if cuda else torch.device("cpu")
         self._backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         self._lock, self._out_of_step = threading.Lock(), False
+        self._signalled = False
         if self.size > 1:
             self._select_device()
             dist.init_process_group(self._backend, timeout=_COLLECTIVE_DEADLINE)
@@ -61,33 +71,77 @@ class Ranks:
                 self._out_of_step = self.size > 1 and not isinstance(error, TokenwireError)
                 raise
 
+    def check_signals(self) -> None:
+        """For rank 0, where it can save. Raises if another rank has been told to stop, as when its pod is evicted."""
+        if self.size > 1:
+            with self.calling(_ASK):
+                if self._any_signalled():
+                    raise _RankStoppedError("another rank was told to stop")
+
     def follow(self) -> None:
         """What the other ranks do, until rank 0 closes."""
-        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 gets them too, and needs us for its checkpoint
-            signal.signal(number, signal.SIG_IGN)
+        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs us for its checkpoint
+            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+        elsewhere = os.environ.get("GROUP_RANK", "0") != "0"
+        if elsewhere:
+            threading.Thread(target=_exit_if_first_node_vanishes, daemon=True).start()
         target = None
         while True:
             received: list[Any] = [None]
             dist.broadcast_object_list(received, group_src=0, group=self._calls)
             function, arguments = received[0]
-            if function == "":
-                dist.destroy_process_group()
-                return
+            if function == _CLOSE:
+                break
             with suppress(TokenwireError):  # every rank has raised it, and rank 0 decides what follows
-                if isinstance(function, str):
+                if function == _ASK:
+                    self._any_signalled()
+                elif isinstance(function, str):
                     getattr(target, function)(*arguments)
                 else:
                     target = function(self, *arguments)
+        dist.destroy_process_group()
+        (finished,) = arguments
+        # A scheduler never restarts a node that has succeeded. On rank 0's own node, its exit code is the one to keep.
+        if elsewhere and not finished:
+            _stop("rank 0 has ended early, and its log says why")
 
     def close(self) -> None:
-        """For rank 0, once no call is under way."""
+        """For rank 0, once no call is under way. During an exception, the other nodes fail too."""
+        error = sys.exception()
         if self.size > 1:
-            with suppress(RuntimeError), self.calling(""):  # unless a rank has failed
+            with suppress(RuntimeError), self.calling(_CLOSE, error is None):  # unless a rank has failed
                 dist.destroy_process_group()
+        if isinstance(error, _RankStoppedError):
+            _stop(str(error))
+
+    def _any_signalled(self) -> bool:
+        count = torch.tensor(int(self._signalled))
+        dist.all_reduce(count, group=self._calls)
+        return bool(count)
 
     def _select_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # each thread has its own
+
+
+def _stop(reason: str) -> NoReturn:
+    print(f"stopped: {reason}", file=sys.stderr)
+    sys.exit(_STOPPED)
+
+
+def _exit_if_first_node_vanishes() -> None:
+    """A machine that loses power closes no connection, and gloo's have no keepalive. So this one to torchrun has."""
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    with suppress(ConnectionError), socket.create_connection(address) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            if hasattr(socket, option):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        try:
+            connection.recv(1)
+        except OSError as error:
+            print(f"error: rank 0's node, {address[0]}, is gone: {error.strerror}", file=sys.stderr, flush=True)
+            os._exit(1)  # the main thread may be inside a collective
 
 
 class _OnRanks(Protocol):
