@@ -108,6 +108,10 @@ class RenderClient(ServiceClient):
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return (await self._post("/detokenize", Text, None, token_ids=token_ids)).text
 
+    async def pieces(self, token_ids: Sequence[int]) -> list[str]:
+        """Each token's text. A character that takes several tokens is in the last of them."""
+        return (await self._post("/detokenize", Text, None, token_ids=token_ids, pieces=True)).pieces
+
     async def _post(self, path: str, reply: type[_Reply], renderer: RendererConfig | None, **body: Any) -> _Reply:
         if renderer is not None:
             body["renderer"] = dump_renderer(parse_renderer(renderer))

@@ -69,6 +69,7 @@ class TokenizeRequest(ConfigRequest):
 
 class DetokenizeRequest(ConfigRequest):
     token_ids: _Ids
+    pieces: bool = Field(default=False, description="Also give each token's own text.")
 
 
 class TokenIds(BaseModel):
@@ -100,6 +101,7 @@ class Bridged(_Included):
 class Text(BaseModel):
     text: str
     unknown_ids: list[int] = []
+    pieces: list[str] = Field(default=[], description="On request. A character is in the token that completes it.")
 
 
 class ParsedToolCall(BaseModel):

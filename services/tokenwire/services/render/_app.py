@@ -61,8 +61,8 @@ def create_app(model: str, renderer: RendererConfig | None = None, *, api_key: s
         """Text as ids, with no template around it. Control-token text becomes control ids."""
         return service.tokenize(request)
 
-    @app.post("/detokenize")
-    def detokenize(request: DetokenizeRequest, service: RenderService = loaded) -> Text:
+    @app.post("/detokenize", response_model=Text)
+    def detokenize(request: DetokenizeRequest, service: RenderService = loaded) -> dict[str, Any]:
         """Ids as text, control tokens included."""
         return service.detokenize(request)
 

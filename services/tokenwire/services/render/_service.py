@@ -16,7 +16,6 @@ from tokenwire.core._render_api import (
     ParseRequest,
     RenderOptions,
     RenderRequest,
-    Text,
     TokenizeRequest,
 )
 from tokenwire.core._renderer import fingerprint
@@ -28,6 +27,7 @@ from tokenwire.services.render._families import Families, Family
 from tokenwire.services.render._masks import included, job_for
 from tokenwire.services.render._parsing import parse
 from tokenwire.services.render._plugin import Plugin
+from tokenwire.services.render._spelling import spell
 from tokenwire.services.render._tokenizer import Tokenizer
 from tokenwire.services.render._vocabulary import Vocabulary, check_tokens
 
@@ -99,11 +99,12 @@ class RenderService:
         self._family(request)
         return {"token_ids": self._vocabulary.encode(request.text)}
 
-    def detokenize(self, request: DetokenizeRequest) -> Text:
+    def detokenize(self, request: DetokenizeRequest) -> dict[str, Any]:
         self._family(request)
         self._check_ids("token_ids", request.token_ids)
-        unknown = sorted(self._vocabulary.without_text(request.token_ids))
-        return Text(text=self._vocabulary.decode(request.token_ids), unknown_ids=unknown)
+        ids, vocabulary = request.token_ids, self._vocabulary
+        pieces = {"pieces": spell(vocabulary, ids)} if request.pieces else {}
+        return {"text": vocabulary.decode(ids), "unknown_ids": sorted(vocabulary.without_text(ids)), **pieces}
 
     def _family(self, request: ConfigRequest) -> Family:
         return self._default if request.renderer is None else self._families.get(request.renderer)
