@@ -151,10 +151,12 @@ class Collector:
             stale = self.versions.oldest([trace], allowed) not in (None, allowed[-1])
             return [replace(sample, stale=True) for sample in samples] if stale else samples
 
-        samples = [each for some in await gather(map(samples_of, traces, advantages)) for each in some]
+        by_trace = await gather(map(samples_of, traces, advantages))
+        samples = [each for some in by_trace for each in some]
+        origins = [trace for trace, some in zip(traces, by_trace, strict=True) for _ in some]
         best = source.environment.best_reward
         solved = best is not None and all(trace.reward == best for trace in traces if trace.usable)
-        return Group(source.name, traces, advantages, samples, solved)
+        return Group(source.name, traces, advantages, samples, origins, solved)
 
     async def _probe(self, step: int) -> list[Sample]:
         """So that a step with no rollout of the newest weights still checks that those are served."""

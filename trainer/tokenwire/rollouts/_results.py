@@ -14,10 +14,13 @@ from tokenwire.rollouts.environments._base import Baseline
 
 @dataclass(frozen=True)
 class Group:
+    """`advantages` has one for each trace, and `origins` has the trace of each sample."""
+
     env: str
     traces: list[Trace]
     advantages: list[float | None]
     samples: list[Sample]
+    origins: list[Trace]
     solved: bool
 
     @property

@@ -13,9 +13,9 @@ from typing import Any, Self
 from tokenwire.core import InputError
 from tokenwire.recipe import Recipe, load_recipe
 from tokenwire.recipe._changes import check_resumable
+from tokenwire.recipe._run_file import FORMAT, read_run_file
 
-FORMAT = 1
-_LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "teachers.jsonl")
+_LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "teachers.jsonl", "tokens.jsonl", "warnings.jsonl")
 _IGNORED = ("run.json.partial", "lost+found")  # what a kill in the first instant leaves, and what a new volume has
 
 
@@ -99,7 +99,7 @@ class RunFolder:
             pass  # some network file systems cannot lock a folder
         started = (self.path / "run.json").exists()
         if started and resume:
-            self._run = self._read_run()
+            self._run = read_run_file(self.path)
             self.check_recipe(recipe)
             return
         if any(each.name not in _IGNORED for each in self.path.iterdir()):
@@ -108,16 +108,6 @@ class RunFolder:
         self._run = {"format": FORMAT, "id": secrets.token_hex(4), "tokenwire": version("tokenwire")}
         self.mark_finished(None)
         self.write_recipe(recipe)
-
-    def _read_run(self) -> dict[str, Any]:
-        try:
-            run: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
-            newer, _ = run["format"] > FORMAT, run["id"]
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.path / 'run.json'} is damaged, or is not tokenwire's.") from None
-        if newer:
-            raise InputError(f"{self.path} has format {run['format']}, and this tokenwire reads up to {FORMAT}.")
-        return run
 
     def _write(self, name: str, text: str) -> None:
         partial = self.path / f"{name}.partial"
