@@ -13,8 +13,11 @@ _MODULES = {
     "render": _RENDER,
     "embedded": (*_SERVER, *_MODEL),
     "train": _TRAIN,
+    "report": ("jinja2", "matplotlib"),
     "hub": ("datasets",),
     "math": ("math_verify",),
+    "verifiers": ("verifiers",),
+    "reasoning-gym": ("reasoning_gym",),
     "local": (*_RENDER, *_TRAIN),
 }
 

@@ -2,16 +2,16 @@
 
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from tokenwire.core import LoraConfig, RendererConfig
 from tokenwire.core._access import check_url
-from tokenwire.core._engines import Dtype, EngineName, check_vllm_flags
 from tokenwire.core._validation import StrictModel, refuse
 from tokenwire.recipe._monitor import MonitorConfig
-from tokenwire.recipe._training import CheckpointConfig, IpoLoss, LossConfig, OptimConfig, TrainerConfig
+from tokenwire.recipe._training import CheckpointConfig, EvalConfig, IpoLoss, LossConfig, OptimConfig, TrainerConfig
 from tokenwire.rollouts._config import BatchConfig, SamplingConfig
 from tokenwire.rollouts._frozen import FrozenModelConfig
+from tokenwire.rollouts._served import ServedConfig
 from tokenwire.rollouts._source import Source
 from tokenwire.rollouts.algorithms import AnyAlgorithm
 from tokenwire.rollouts.algorithms._grpo import GrpoConfig
@@ -25,32 +25,21 @@ class RenderConfig(StrictModel):
     url: _Url | None = None
 
 
-class PolicyConfig(StrictModel):
+class PolicyConfig(ServedConfig):
+    _noun = "server"
+    _address_key = "urls"
+
     urls: list[_Url] = Field(default_factory=list)
-    engine: EngineName = "auto"
-    dtype: Dtype = "auto"
-    vllm_flags: list[str] = Field(default_factory=list)
     concurrency: int = Field(default=256, ge=1)
     timeout: float = Field(default=600.0, gt=0)
     patience: float = Field(default=120.0, ge=0)
     max_mismatch: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
-    def _options_take_effect(self) -> Self:
-        for key in ("engine", "dtype", "vllm_flags"):
-            if self.urls and getattr(self, key) not in ("auto", []):
-                raise refuse({key: "is for a server that `run` starts, but policy.urls is set. Leave one out."})
-        if self.vllm_flags and self.engine == "embedded":
-            raise refuse({"vllm_flags": "is for vLLM, but policy.engine is embedded. Leave one out."})
+    def _urls_differ(self) -> Self:
         if len(set(self.urls)) < len(self.urls):
             raise refuse({"urls": "has a URL twice."})
         return self
-
-    @field_validator("vllm_flags")
-    @classmethod
-    def _are_the_users_to_set(cls, flags: list[str]) -> list[str]:
-        check_vllm_flags(flags)
-        return flags
 
 
 class Recipe(StrictModel):
@@ -67,6 +56,7 @@ class Recipe(StrictModel):
     lora: LoraConfig | None = None
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
     env: list[AnyEnvironment] = Field(min_length=1)
     render: RenderConfig = RenderConfig()
     policy: PolicyConfig = PolicyConfig()

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from tokenwire.clients import TeacherClient
 from tokenwire.core import InputError
 from tokenwire.core._access import check_url
-from tokenwire.core._engines import Dtype, EngineName, check_vllm_flags
-from tokenwire.core._validation import StrictModel, refuse
+from tokenwire.core._validation import refuse
+from tokenwire.rollouts._served import ServedConfig
 
 _NOT_THE_POLICY = 'the policy cannot be a teacher. Name a frozen model, or distil from a hint with algo.type = "opsd"'
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
@@ -18,8 +18,11 @@ _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 _HEADER_VALUE = "[!-~]+( +[!-~]+)*"
 
 
-class FrozenModelConfig(StrictModel):
+class FrozenModelConfig(ServedConfig):
     """Without `base_url`, `tokenwire run` starts `name` with `engine`, `dtype` and `vllm_flags`."""
+
+    _noun = "teacher"
+    _address_key = "base_url"
 
     name: str = Field(min_length=1)
     base_url: Annotated[str, AfterValidator(lambda url: check_url(url).removesuffix("/v1"))] | None = None
@@ -28,9 +31,6 @@ class FrozenModelConfig(StrictModel):
     headers_from_env: dict[_HeaderName, str] = Field(default_factory=dict)
     skip_model_check: bool = False
     wait_for_ready_timeout: float = Field(default=1800.0, gt=0)
-    engine: EngineName = "auto"
-    dtype: Dtype = "auto"
-    vllm_flags: list[str] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod
@@ -50,15 +50,9 @@ class FrozenModelConfig(StrictModel):
         return value
 
     @model_validator(mode="after")
-    def _options_take_effect(self) -> Self:
+    def _headers_hold_no_secret(self) -> Self:
         if secret := next(filter(_SECRET_HEADER.search, self.headers), None):
             raise refuse({"headers": f"would put {secret} into the run's folder. Use headers_from_env or api_key_var."})
-        for key in ("engine", "dtype", "vllm_flags"):
-            if self.base_url and getattr(self, key) not in ("auto", []):
-                raise refuse({key: "is for a teacher that `run` starts, but base_url is set. Leave one out."})
-        if self.vllm_flags and self.engine == "embedded":
-            raise refuse({"vllm_flags": "is for vLLM, but the engine is embedded. Leave one out."})
-        check_vllm_flags(self.vllm_flags)
         return self
 
     @property

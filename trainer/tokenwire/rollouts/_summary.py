@@ -1,0 +1,56 @@
+"""An evaluation as a row of figures, and as lines for a terminal. What a model wrote cannot act as a control code."""
+
+from typing import Any
+
+from tokenwire.rollouts._results import Evaluation, mean_metrics
+from tokenwire.rollouts._trace import Trace
+
+_SAMPLES_SHOWN = 3
+
+
+def as_row(evaluation: Evaluation) -> dict[str, Any]:
+    return {
+        "step": evaluation.step,
+        "env": evaluation.env,
+        "reward": evaluation.reward,
+        "stderr": evaluation.stderr,
+        "n": len(evaluation.episodes) - evaluation.dropped,
+        "baseline": evaluation.baseline.reward if evaluation.baseline else None,
+        "dropped": evaluation.dropped,
+        "metrics": mean_metrics(evaluation.traces),
+    }
+
+
+def score_lines(evaluation: Evaluation, when: str, before: float | None = None) -> list[str]:
+    """The score, after `before` if that is given, and then a few of the replies."""
+    reward, baseline = evaluation.reward, evaluation.baseline
+    if reward is None:
+        headline = f"held-out {evaluation.env} {when}, with no reward:"
+    else:
+        notes = [
+            f"{len(evaluation.scores)} prompts",
+            f"{evaluation.dropped} more were dropped" if evaluation.dropped else "",
+            f"baseline {baseline.reward:.2f}, {baseline.name}" if baseline else "",
+            ", ".join(f"{name} {value:.2f}" for name, value in mean_metrics(evaluation.traces).items()),
+        ]
+        score = ("" if before is None else f"{before:.2f} -> ") + f"{reward:.2f} +/- {evaluation.stderr:.2f}"
+        headline = f"held-out {evaluation.env} {when}: {score} ({'; '.join(filter(None, notes))})"
+    usable = [trace for trace in evaluation.traces if trace.usable]
+    spread = usable[:: max(1, len(usable) // _SAMPLES_SHOWN)][:_SAMPLES_SHOWN]
+    return [printable(headline), *map(reply_line, spread)]
+
+
+def reply_line(trace: Trace) -> str:
+    reward = "" if trace.reward is None else f"  reward {trace.reward:g}"
+    return f"  {trace.turns[-1].messages[-1].get('content')!r:.60} -> {trace.reply!r:.60}{reward}"
+
+
+def drop_line(trace: Trace) -> str:
+    """Of a trace that has failed. A traceback follows on further lines."""
+    assert trace.failure
+    where = f" at {trace.task.origin}" if trace.task.origin else ""
+    return f"{trace.env} dropped a rollout{where}: " + "\n  | ".join(map(printable, trace.failure.detail.splitlines()))
+
+
+def printable(line: str, limit: int | None = 500) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line[:limit])
