@@ -1,0 +1,62 @@
+"""Fills the templates, and writes the page."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from tokenwire.core import InputError
+from tokenwire.core._pages import content_policy
+from tokenwire.report import _charts, _text, _tokens
+from tokenwire.report._draw import COLOURS, MOST_POINTS, Easel
+from tokenwire.report._recipes import settings
+from tokenwire.report._run import Run, read_runs
+
+
+def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
+    """One page on the runs in `folders`, which compares them if there are several. Gives its path.
+
+    `out` is a file, or a folder to write report.html into. By default it is the first of `folders`.
+    """
+    runs = read_runs([Path(folder) for folder in folders])
+    path = Path(out or folders[0])
+    path = path / "report.html" if path.is_dir() else path
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} exists and is not an .html file, so the report does not replace it.")
+    page, partial = _render(runs), path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(page, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise InputError(f"{path} cannot be written: {error.strerror}. Write the report somewhere else.") from None
+    return path
+
+
+def _render(runs: list[Run]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tokenwire.report"),
+        autoescape=True,
+        finalize=_text.visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {each.__name__: each for each in (_text.marked, _text.number, _text.duration, _text.as_text)}
+    templates.globals |= {"blocks": _text.blocks, "tokens": _tokens, "colours": COLOURS}
+    style = templates.get_template("style.css").render()
+    return templates.get_template("page.html").render(
+        runs=runs,
+        envs=list(dict.fromkeys(env for run in runs for env in run.envs)),
+        settings=settings([run.recipe for run in runs]),
+        charts=_charts,
+        draw=Easel().draw,
+        most_points=MOST_POINTS,
+        style=Markup(style),
+        policy=content_policy(style),
+    )

@@ -1,0 +1,118 @@
+"""Goes through samples.jsonl once, and picks the rollouts that the page shows side by side."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby, takewhile
+from statistics import fmean, stdev
+from typing import TypeVar
+
+from tokenwire.report._rows import Rollout
+
+_Item = TypeVar("_Item")
+_HELD_OUT_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`late` is None while there is only one step to show."""
+
+    title: str
+    early: Rollout | None
+    late: Rollout | None
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    note: str
+    pairs: list[Pair]
+
+
+class Rollouts:
+    """Holds no more than the first and the last step of each split and environment.
+
+    `stderr` is that of the training reward, by environment and step.
+    """
+
+    def __init__(self, rows: Iterable[Rollout]) -> None:
+        self.stderr: dict[tuple[str, int], float] = {}
+        self._early: dict[tuple[str, str], list[Rollout]] = {}
+        self._late: dict[tuple[str, str], list[Rollout]] = {}
+        for (step, split), batch in groupby(rows, lambda row: (row.step, row.split)):
+            by_env = defaultdict(list)
+            for row in batch:
+                by_env[row.env].append(row)
+            for env, own in by_env.items():
+                (self._late if (split, env) in self._early else self._early)[split, env] = own
+                if split == "train":
+                    self.stderr[env, step] = _stderr(own)
+
+    def galleries(self, env: str) -> Iterator[Gallery]:
+        for split, gallery in (("eval", _held_out), ("train", _training)):
+            if early := self._early.get((split, env)):
+                yield gallery(early, self._late.get((split, env), []))
+
+
+def _stderr(rows: list[Rollout]) -> float:
+    """Over groups, because the rollouts of one prompt are not independent."""
+    groups = defaultdict(list)
+    for row in rows:
+        if row.reward is not None and row.advantage is not None:
+            groups[row.group].append(row.reward)
+    means = [fmean(rewards) for rewards in groups.values()]
+    return stdev(means) / math.sqrt(len(means)) if len(means) > 1 else 0.0
+
+
+def _held_out(early: list[Rollout], late: list[Rollout]) -> Gallery:
+    before, after = _by_task(early), _by_task(late)
+    both = [(row, after[task]) for task, row in before.items() if task in after]
+    if not both:
+        pairs = [Pair("", row, None) for row in _spread(early, _HELD_OUT_PAIRS)]
+        return Gallery("Held out", "No prompt has been evaluated twice yet.", pairs)
+    both.sort(key=lambda pair: -abs(_gain(*pair)))
+    kinds: dict[str, list[Pair]] = {kind: [] for kind in ("better", "worse", "the same reward", "no reward")}
+    for old, new in both:
+        gain = _gain(old, new)
+        scored = "better" if gain > 0 else "worse" if gain < 0 else "the same reward"
+        kind = "no reward" if None in (old.reward, new.reward) else scored
+        kinds[kind].append(Pair(kind, old, new))
+    found = {kind: pairs for kind, pairs in kinds.items() if pairs}
+    counts = ", ".join(f"{kind} {len(pairs)}" for kind, pairs in found.items())
+    shown = [pair for pairs in found.values() for pair in _spread(pairs, max(1, _HELD_OUT_PAIRS // len(found)))]
+    return Gallery("Held out", f"The same prompts, sampled greedily. Of {len(both)}: {counts}.", shown)
+
+
+def _by_task(rows: list[Rollout]) -> dict[tuple[str, int], Rollout]:
+    """A row does not name its task. But tasks keep their order, their answer and how they begin."""
+    seen, found = Counter[str](), {}
+    for row in rows:
+        opening = list(takewhile(lambda message: message.get("role") != "assistant", row.prompt))
+        seen[task := json.dumps([row.agent, row.answer, opening])] += 1
+        found[task, seen[task]] = row
+    return found
+
+
+def _gain(old: Rollout, new: Rollout) -> float:
+    return 0.0 if old.reward is None or new.reward is None else new.reward - old.reward
+
+
+def _training(early: list[Rollout], late: list[Rollout]) -> Gallery:
+    first, last = _extremes(early), _extremes(late)
+    pairs = [Pair(title, first.get(title), last.get(title)) for title in first | last]
+    return Gallery("Training", "From the first step and the last, which have different prompts.", pairs)
+
+
+def _extremes(rows: list[Rollout]) -> dict[str, Rollout]:
+    kept = [row for row in rows if not row.dropped]
+    scored = sorted((row for row in kept if row.reward is not None), key=lambda row: row.reward or 0.0)
+    found = {"highest reward": scored[-1], "lowest reward": scored[0]} if scored else {}
+    if kept and not scored:
+        found["no reward"] = kept[0]
+    return found | {"dropped": row for row in rows if row.dropped}
+
+
+def _spread(items: list[_Item], count: int) -> list[_Item]:
+    return items[:: max(1, len(items) // count)][:count]
