@@ -2,8 +2,8 @@
 
 import asyncio
 from asyncio import to_thread
-from collections.abc import Mapping
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,28 +38,16 @@ class Loop:
     state: Mapping[str, Any] | None
 
     async def run(self) -> None:
-        if not self.step:
-            self.report.evaluations(await evaluate(self.rollouts, 0))
-            self.report.comparisons(await compare(self.rollouts))
-        every = self.recipe.checkpoint.every
-        try:
-            async with aclosing(self.rollouts.batches(self.step, self.state)) as batches:
-                async for batch in batches:
-                    await self._learn(batch)
-                    if every and batch.step % every == 0:
-                        await self._checkpoint()
-            # First, so that a failed evaluation does not lose the model.
-            await to_thread(export, self.learner, self.recipe, self.files, self.folder.path)
-            evaluations = await evaluate(self.rollouts, self.step)
-            if self.recipe.optim.schedule == "constant":  # such a run can be given more steps
-                await self._checkpoint()
-        except (asyncio.CancelledError, TokenwireError) as error:
-            if not isinstance(error, NoSignalError) and await self._checkpoint():
-                say(f"step {self.step} is saved. To go on, add --out {self.folder.path} --resume")
-            raise
-        self.report.evaluations(evaluations)
-        self.folder.mark_finished(self.step)
-        say(f"the trained model is in {self.folder.path / 'model'}")
+        async with self._saved_if_stopped(), aclosing(self.rollouts.batches(self.step, self.state)) as batches:
+            await self._begin()
+            async for batch in batches:
+                await self._learn(batch)
+                if self._evaluation_is_due:  # before the checkpoint, which keeps only the logs that it has seen
+                    self.report.evaluations(await evaluate(self.rollouts, self.step))
+                if self._at_multiple_of(self.recipe.checkpoint.every):
+                    await self._checkpoint()
+                await to_thread(self.learner.ranks.check_signals)
+            await self._finish()
 
     async def _learn(self, batch: Batch) -> None:
         """An update that has begun is finished and recorded, whatever becomes of its push."""
@@ -80,6 +68,40 @@ class Loop:
             if not update.exception():
                 self.step, self.state = batch.step, batch.state
                 self.report.step(batch, update.result(), pushes)
+
+    async def _begin(self) -> None:
+        """Also makes up for an evaluation that was cut short when the run was stopped."""
+        if self._evaluation_is_due and all(row["step"] != self.step for row in self.folder.read("eval.jsonl")):
+            self.report.evaluations(await evaluate(self.rollouts, self.step))
+        if not self.step:
+            self.report.comparisons(await compare(self.rollouts))
+
+    async def _finish(self) -> None:
+        # First, so that a failed evaluation does not lose the model.
+        await to_thread(export, self.learner, self.recipe, self.files, self.folder.path)
+        evaluations = await evaluate(self.rollouts, self.step)
+        if self.recipe.optim.schedule == "constant":  # such a run can be given more steps
+            await self._checkpoint()
+        self.report.evaluations(evaluations)
+        self.folder.mark_finished(self.step)
+        say(f"the trained model is in {self.folder.path / 'model'}")
+
+    @property
+    def _evaluation_is_due(self) -> bool:
+        """The last step's is left to `_finish`."""
+        return not self.step or (self._at_multiple_of(self.recipe.eval.every) and self.step < self.recipe.steps)
+
+    def _at_multiple_of(self, every: int) -> bool:
+        return every > 0 and self.step % every == 0
+
+    @asynccontextmanager
+    async def _saved_if_stopped(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except (asyncio.CancelledError, TokenwireError) as error:
+            if not isinstance(error, NoSignalError) and await self._checkpoint():
+                say(f"step {self.step} is saved. To go on, add --out {self.folder.path} --resume")
+            raise
 
     async def _checkpoint(self) -> bool:
         """Whether this step has one now. A failure is no reason to give up the weights in memory."""
