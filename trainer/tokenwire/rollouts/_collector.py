@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenwire.core import InputError
+from tokenwire.core._request_id import requests_of
 from tokenwire.core._tasks import gather
 from tokenwire.rollouts._models import Models
 from tokenwire.rollouts._play import play
@@ -144,7 +145,8 @@ class Collector:
             if advantage is None:
                 return []
             try:
-                samples = await gather(source.algorithm.sample(branch, advantage, models) for branch in branches(trace))
+                with requests_of(trace.group_id):
+                    samples = await gather(source.algorithm.sample(each, advantage, models) for each in branches(trace))
             except DroppedError as error:
                 trace.failure = error.failure
                 return []

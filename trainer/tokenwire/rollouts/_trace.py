@@ -59,11 +59,12 @@ class Turn:
 
 @dataclass(kw_only=True)
 class Trace:
-    """One agent's conversation in one episode."""
+    """One agent's conversation in one episode. `group_id` ends the ids of its requests."""
 
     env: str
     task: Task
     episode: int = 0
+    group_id: str = ""
     agent: str = "agent"
     trainable: bool = True
     by_policy: bool = True

@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenwire.clients import PolicyPool, Push
 from tokenwire.core import MismatchError, NoSignalError, TokenwireError
+from tokenwire.core._logs import say
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._collector import Collector
 from tokenwire.rollouts._evaluation import compare, evaluate
@@ -19,7 +20,7 @@ from tokenwire.trainer._export import export
 from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._learner import Learner
 from tokenwire.trainer._readback import ReadBack
-from tokenwire.trainer._report import Reporter, say
+from tokenwire.trainer._report import Reporter
 
 
 @dataclass(kw_only=True)

@@ -14,6 +14,7 @@ from tokenwire.core import InputError
 from tokenwire.core._validation import validate
 from tokenwire.services._body import parse_body, read_body
 from tokenwire.services._errors import RefusalError, answer_error
+from tokenwire.services._requests import TOKENS
 
 _INLINE_BYTES = 2**16
 _LARGE_BYTES = 2**20
@@ -38,20 +39,24 @@ class DirectPosts:
             return
         scope["route"] = route
         try:
-            reply = await self._answer(route, await read_body(scope, receive))
+            reply, tokens = await self._answer(route, await read_body(scope, receive))
         except (InputError, RefusalError) as error:
             await (await answer_error(Request(scope), error))(scope, receive, send)
             return
+        scope[TOKENS] = [("rendered", tokens)]
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": reply})
 
-    async def _answer(self, route: Any, body: bytes) -> bytes:
+    async def _answer(self, route: Any, body: bytes) -> tuple[bytes, int]:
+        """The reply, and how many ids it has."""
         service = await self._loader.get()
 
-        def work() -> bytes:
+        def work() -> tuple[bytes, int]:
             reply = route.endpoint(validate(route.body_field.field_info.annotation, parse_body(body, 422)), service)
-            return reply.model_dump_json().encode() if isinstance(reply, BaseModel) else orjson.dumps(reply)
+            if isinstance(reply, BaseModel):
+                return reply.model_dump_json().encode(), 0
+            return orjson.dumps(reply), sum(len(each.get("token_ids") or ()) for each in reply.get("results", [reply]))
 
         if len(body) * (_MASK_COST if b'_mask"' in body[:_INLINE_BYTES] else 1) <= _INLINE_BYTES:
             return work()  # sooner than a thread could be woken
