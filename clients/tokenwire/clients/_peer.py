@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from tokenwire.clients._connections import Connections
 from tokenwire.core import InputError, ServiceError, ServiceTimeoutError
 from tokenwire.core._access import check_url, is_loopback, resolve_key
+from tokenwire.core._request_id import REQUEST_ID_HEADER, request_id
 from tokenwire.core._validation import explain
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
@@ -66,12 +67,15 @@ class Peer:
         size: int = 0,
     ) -> _Reply:
         """One request, with its retries inside the deadline. `stream` makes a body of `size` anew for each try."""
+        headers = {REQUEST_ID_HEADER: name} if (name := request_id.get()) else {}
 
         def request(http: httpx.AsyncClient) -> httpx.Request:
             if stream:
-                return http.build_request(method, path, content=stream(), headers={"Content-Length": str(size)})
+                return http.build_request(
+                    method, path, content=stream(), headers=headers | {"Content-Length": str(size)}
+                )
             try:
-                return http.build_request(method, path, json=json)
+                return http.build_request(method, path, json=json, headers=headers)
             except (TypeError, ValueError) as error:
                 raise InputError(f"The request for {path} cannot be written as JSON: {error}") from None
 

@@ -2,23 +2,22 @@
 
 import os
 import secrets
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenwire.core._access import API_KEY_VARIABLE
 from tokenwire.services._body import JsonRoute
 from tokenwire.services._errors import ErrorReply, RefusalError, answer_errors, error_response
 from tokenwire.services._loader import Loader
+from tokenwire.services._requests import RequestMetrics, WatchRequests
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
 
@@ -31,7 +30,10 @@ def create_service(
     api_key: str | None,
     bad_input_status: int,
     more_metrics: Callable[[], Awaitable[bytes]] | None = None,
+    open_paths: Sequence[str] = (),
 ) -> FastAPI:
+    """`open_paths` need no key, like the probes and the metrics."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         loader.start()
@@ -48,13 +50,13 @@ def create_service(
         responses={"4XX": {"model": ErrorReply}},
     )
     app.state.loader = loader
+    app.state.metrics = metrics
     app.state.bad_input_status = bad_input_status
     app.router.route_class = JsonRoute
     answer_errors(app)
     if api_key:
-        app.add_middleware(_RequireKey, api_key=api_key)
-    seconds = Histogram("tokenwire_request_seconds", "Time to answer.", ["route", "status"], registry=metrics)
-    app.add_middleware(_Measure, seconds=seconds)
+        app.add_middleware(_RequireKey, api_key=api_key, open_paths=(*_OPEN_PATHS, *open_paths))
+    app.add_middleware(WatchRequests, metrics=RequestMetrics(metrics))
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -86,33 +88,13 @@ def create_service(
 
 
 class _RequireKey:
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app, self._expected = app, f"Bearer {api_key}".encode()
+    def __init__(self, app: ASGIApp, api_key: str, open_paths: Sequence[str]) -> None:
+        self._app, self._expected, self._open_paths = app, f"Bearer {api_key}".encode(), open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+        if scope["type"] == "http" and scope["path"] not in self._open_paths:
             given = Headers(scope=scope).get("authorization", "").encode("latin-1")
             if not secrets.compare_digest(given, self._expected):
                 app = error_response(401, f"Send `Authorization: Bearer KEY`, with this server's {API_KEY_VARIABLE}.")
         await app(scope, receive, send)
-
-
-class _Measure:
-    def __init__(self, app: ASGIApp, seconds: Histogram) -> None:
-        self._app, self._seconds = app, cache(seconds.labels)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), 500
-
-        async def watch(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, watch)
-        finally:
-            if scope["type"] == "http":
-                route = getattr(scope.get("route"), "path", "other")  # the template, so that labels are bounded
-                self._seconds(route, status).observe(time.perf_counter() - started)

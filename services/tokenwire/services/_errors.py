@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from tokenwire.core import InputError
 from tokenwire.core._limits import TooLargeError
+from tokenwire.core._request_id import REQUEST_ID_HEADER, request_id
 from tokenwire.core._validation import explain
 
 _PHRASES = {413: "ContentTooLarge", 422: "UnprocessableEntity"}  # Python's differ between its versions
@@ -53,7 +54,9 @@ async def answer_error(request: Request, error: Exception) -> JSONResponse:
         response = error_response(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
         response.headers.update(error.headers or {})
         return response
-    return error_response(500, repr(error))
+    response = error_response(500, repr(error))
+    response.headers[REQUEST_ID_HEADER] = request_id.get() or ""  # this reply is sent from outside all middleware
+    return response
 
 
 def answer_errors(app: FastAPI) -> None:

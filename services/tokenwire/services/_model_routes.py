@@ -1,9 +1,11 @@
 """The part of vLLM's API that a policy or teacher has, whichever engine is behind it."""
 
 import asyncio
+import re
 from typing import Any, Protocol
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import Gauge
 
 from tokenwire.core._generate_api import (
     Detokenized,
@@ -15,6 +17,9 @@ from tokenwire.core._generate_api import (
 )
 from tokenwire.services._errors import RefusalError
 from tokenwire.services._loader import Loader
+from tokenwire.services._requests import TOKENS
+
+_COMPLETION_TOKENS = re.compile(rb'"completion_tokens": ?(\d+)')
 
 
 class ModelEngine(Protocol):
@@ -26,6 +31,8 @@ class ModelEngine(Protocol):
 
 
 def add_model_routes(app: FastAPI, model: str, loader: Loader[ModelEngine]) -> None:
+    pending = Gauge("tokenwire_pending_sequences", "Sequences that wait or are sampled.", registry=app.state.metrics)
+
     def check_name(name: str | None) -> None:
         if name not in (None, model):
             raise RefusalError(404, f"This server has {model}, not {name}.", "model")
@@ -40,12 +47,16 @@ def add_model_routes(app: FastAPI, model: str, loader: Loader[ModelEngine]) -> N
         check_name(body.model)
         work = asyncio.create_task((await loader.get()).generate(body))
         hangup = asyncio.ensure_future(request.receive())  # the body is read, so all that can come is a disconnect
+        pending.inc(body.sampling_params.n)
         try:
             await asyncio.wait([work, hangup], return_when=asyncio.FIRST_COMPLETED)
             if not work.done():
                 raise RefusalError(408, "The client hung up.")
+            if (sampled := _completion_tokens(work.result())) is not None:
+                request.scope[TOKENS] = [("prompt", len(body.token_ids)), ("completion", sampled)]
             return work.result()
         finally:
+            pending.dec(body.sampling_params.n)
             work.cancel()
             hangup.cancel()
 
@@ -54,3 +65,10 @@ def add_model_routes(app: FastAPI, model: str, loader: Loader[ModelEngine]) -> N
         """What ids mean to this model, so that a client can compare it with its own vocabulary."""
         check_name(body.model)
         return await (await loader.get()).detokenize(body.tokens)
+
+
+def _completion_tokens(reply: GenerateResponse | Response) -> int | None:
+    """None for a refusal. vLLM's reply can be megabytes, and is passed on without being parsed."""
+    if isinstance(reply, GenerateResponse):
+        return reply.usage.completion_tokens
+    return int(found[1]) if (found := _COMPLETION_TOKENS.search(reply.body)) else None

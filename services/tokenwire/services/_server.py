@@ -46,6 +46,7 @@ def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
 def _run(app: FastAPI, listener: socket.socket) -> None:
     config = uvicorn.Config(
         app,
+        log_config=None,  # so that it logs as the rest of the process does
         log_level="warning",
         access_log=False,
         proxy_headers=False,

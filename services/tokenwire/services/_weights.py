@@ -20,6 +20,7 @@ from tokenwire.core._weights_api import (
 from tokenwire.services._errors import RefusalError
 from tokenwire.services._loader import Loader
 from tokenwire.services._staging import Staging
+from tokenwire.services._weights_metrics import WeightsMetrics
 
 _Name = Annotated[str, Path(pattern=VERSION_PATTERN)]
 
@@ -38,8 +39,12 @@ class _Claim:
     def __init__(self) -> None:
         self._run, self._until = "", 0.0
 
+    @property
+    def holder(self) -> str:
+        return self._run if time.monotonic() < self._until else ""
+
     def check(self, run: str) -> None:
-        if run != self._run and time.monotonic() < self._until:
+        if self.holder not in ("", run):
             raise RefusalError(423, f"Run {self._run} is training on this server. Stop it, or use another server.")
 
     def hold(self, run: str, seconds: float) -> None:
@@ -55,6 +60,9 @@ def check_lora(lora: LoraConfig | None, *, frozen: bool) -> None:
 def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder], lora: LoraConfig | None = None) -> None:
     staged: str | None = None
     claim, one_at_a_time, instance = _Claim(), asyncio.Lock(), secrets.token_hex(8)
+    metrics = WeightsMetrics(
+        app.state.metrics, lambda: (claim.holder, loader.future.result().served.version if loader.ready else "")
+    )
 
     def state(engine: WeightsHolder) -> ServerState:
         return ServerState(**vars(engine.served), instance=instance, base=engine.staging.digest)
@@ -73,7 +81,8 @@ def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder], lora: LoraCo
         claim.check(run_of(version))
         async with one_at_a_time:
             staged = None
-            digest = await engine.staging.receive(request.stream())
+            with metrics.receiving.time():
+                digest = await engine.staging.receive(metrics.counted(request.stream()))
             staged = version
             return WeightsVersion(version=version, digest=digest)
 
@@ -87,7 +96,8 @@ def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder], lora: LoraCo
             if staged == version:
                 if engine.staging.digest != body.digest:
                     raise RefusalError(409, f"The staged weights have the digest {engine.staging.digest}. Push again.")
-                pause, staged = await engine.load(version), None
+                with metrics.loading.time():
+                    pause, staged = await engine.load(version), None
             elif (engine.served.version, engine.served.digest) != (version, body.digest):
                 raise RefusalError(409, f"Version {version} is not staged. PUT it first.")
             return Committed(**vars(engine.served), pause_seconds=pause)

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenwire.cli._machine import fit_torch
+from tokenwire.cli._recipe_option import RecipeOption
+from tokenwire.services._supervised import SUPERVISED_VARIABLE
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
     from tokenwire.core import LoraConfig
-
-SUPERVISED_VARIABLE = "_TOKENWIRE_SUPERVISED"
 
 app = typer.Typer(help="Run one service.", no_args_is_help=True)
 log = logging.getLogger(__name__)
@@ -64,14 +64,6 @@ _Workers = Annotated[int, typer.Option(min=1, help="Processes. Each uses about o
 _NoKey = Annotated[bool, typer.Option("--allow-no-key", help="Listen beyond loopback without TOKENWIRE_API_KEY.")]
 
 
-@app.callback()
-def _prepare() -> None:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("tokenwire").setLevel(logging.INFO)
-    if os.environ.get(SUPERVISED_VARIABLE):
-        threading.Thread(target=_exit_with_launcher, daemon=True).start()
-
-
 @app.command()
 def render(
     model: _Model,
@@ -80,9 +72,11 @@ def render(
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
     workers: _Workers = 1,
+    recipe: RecipeOption = None,
 ) -> None:
     """Messages to token ids, and back."""
     gc.disable()  # until it has loaded: collections during the imports take a tenth of the start
+    _prepare("render")
     from tokenwire.core._access import resolve_key
     from tokenwire.recipe._reader import load_renderer
 
@@ -106,8 +100,10 @@ def policy(
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
     allow_no_key: _NoKey = False,
+    recipe: RecipeOption = None,
 ) -> None:
     """A model that samples, scores and takes new weights."""
+    _prepare("policy")
     from tokenwire.core import InputError
     from tokenwire.core._access import API_KEY_VARIABLE, is_loopback, resolve_key
 
@@ -129,9 +125,21 @@ def teacher(
     dtype: _Dtype = Precision.AUTO,
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
+    recipe: RecipeOption = None,
 ) -> None:
     """A frozen model that samples and scores."""
+    _prepare("teacher")
     _listen(_model_server(model, engine, dtype, flags or [], frozen=True), host, port)
+
+
+def _prepare(service: str) -> None:
+    if os.environ.get(SUPERVISED_VARIABLE):
+        threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    from tokenwire.core._logs import start_logs
+    from tokenwire.core._telemetry import switch_off_telemetry
+
+    switch_off_telemetry()
+    start_logs(service, sys.stderr)
 
 
 def _read_lora(text: str) -> "LoraConfig":

@@ -5,6 +5,7 @@ import math
 from contextlib import aclosing
 from typing import Any
 
+from tokenwire.core._request_id import requests_of
 from tokenwire.core._tasks import gather
 from tokenwire.rollouts._episode import Clock, Episode
 from tokenwire.rollouts._sampler import GroupSampler, Voice
@@ -19,8 +20,10 @@ async def play(
     source: Source, task: Task, voice: Voice, *, episodes: int, seed: int, step: int, steps: int, evaluating: bool
 ) -> list[Trace]:
     """Episode by episode, with at least one trace for each."""
-    async with aclosing(GroupSampler(voice, seed)) as sampler:
-        played = await gather(_episode(source, task, sampler, index, seed, evaluating) for index in range(episodes))
+    group_id = f"{step}-{seed:016x}"  # of the group, since its episodes share requests
+    with requests_of(group_id):
+        async with aclosing(GroupSampler(voice, seed)) as sampler:
+            played = await gather(_episode(source, task, sampler, index, seed, evaluating) for index in range(episodes))
     traces = [trace for episode in played for trace in episode]
     if finished := [trace for trace in traces if trace.turns and trace.failure is None]:
         try:
@@ -32,6 +35,7 @@ async def play(
     for trace in finished:
         trace.failure = trace.failure or _check_numbers(trace, needs_reward=source.algo.uses_rewards)
     for trace in traces:
+        trace.group_id = group_id
         if trace.failure:
             trace.reward, trace.metrics = None, {}
     return traces

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tokenwire.clients import PolicyPool
 from tokenwire.core import InputError
+from tokenwire.core._logs import say
 from tokenwire.core._renderer import family_name
+from tokenwire.core._request_id import requests_of
 from tokenwire.models._causal import CausalModel
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._collector import Collector
@@ -19,9 +21,10 @@ from tokenwire.trainer._checks import check_policy, check_render, check_replay, 
 from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._learner import Learner
 from tokenwire.trainer._loop import Loop
+from tokenwire.trainer._monitor import Monitor, monitoring
 from tokenwire.trainer._ranks import Ranks
 from tokenwire.trainer._readback import ReadBack
-from tokenwire.trainer._report import Reporter, say
+from tokenwire.trainer._report import Reporter
 
 
 async def train(
@@ -34,6 +37,22 @@ async def train(
     ranks: Ranks | None = None,
 ) -> None:
     """Train the model in `files`. `models.policy` samples from `policy`, and the environments have been started."""
+    with requests_of(folder.run_id):
+        async with monitoring(recipe, folder, policy) as monitor:
+            loop = await _prepare(recipe, sources, files, folder, models, policy, ranks, monitor)
+            await loop.run()
+
+
+async def _prepare(
+    recipe: Recipe,
+    sources: Sequence[Source],
+    files: Path,
+    folder: RunFolder,
+    models: Models,
+    policy: PolicyPool,
+    ranks: Ranks | None,
+    monitor: Monitor,
+) -> Loop:
     client = models.policy
     check_render(recipe, files, client)
     if recipe.renderer is None:
@@ -87,7 +106,8 @@ async def train(
     folder.mark_finished(None)
     folder.write_recipe(recipe)
     folder.trim_logs(saved.logs if saved else {})
-    await Loop(
+    await monitor.begin(step)
+    return Loop(
         recipe=recipe,
         files=files,
         folder=folder,
@@ -95,7 +115,7 @@ async def train(
         learner=learner,
         policy=policy,
         read_back=read_back,
-        report=Reporter(folder, recipe.steps),
+        report=Reporter(folder, recipe.steps, monitor),
         step=step,
         state=saved.rollouts if saved else None,
-    ).run()
+    )
