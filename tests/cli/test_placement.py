@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from tokenwire.cli import _plans
+from tokenwire.api import _plans
+from tokenwire.api._placement import place
 from tokenwire.cli._machine import fit_torch
-from tokenwire.cli._placement import place
 from tokenwire.recipe import load_recipe
 
 

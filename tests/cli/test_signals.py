@@ -5,7 +5,8 @@ import pytest
 
 PROGRAM = """
 import asyncio, signal, socket, sys
-from tokenwire.cli._signals import run_interruptibly
+from tokenwire.api._blocking import BlockingLoop
+from tokenwire.cli._signals import interrupt_on_signals
 
 class Interrupting(socket.socket):
     def send(self, data):
@@ -37,7 +38,8 @@ async def work():
     finally:
         print("cleaned up")
 
-run_interruptibly(work())
+interrupt_on_signals()
+BlockingLoop().wait(work())
 """
 
 

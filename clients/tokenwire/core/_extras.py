@@ -18,6 +18,8 @@ _MODULES = {
     "math": ("math_verify",),
     "verifiers": ("verifiers",),
     "reasoning-gym": ("reasoning_gym",),
+    "tensorboard": ("tensorboard",),
+    "wandb": ("wandb",),
     "local": (*_RENDER, *_TRAIN),
 }
 

@@ -10,6 +10,7 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 from tokenwire.core._errors import InputError
 
 _Model = TypeVar("_Model", bound=BaseModel)
+UNKNOWN_KEY = "is not a known key."
 _MOST_PROBLEMS = 10
 _LONGEST_KEY = 100
 
@@ -23,7 +24,7 @@ class StrictModel(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
         if isinstance(data, dict) and not data.keys() <= cls.__pydantic_fields__.keys():
-            check_keys(data, cls.model_fields, "is not a known key.", "Known here")
+            check_keys(data, cls.model_fields, UNKNOWN_KEY, "Known here")
         return data
 
 

@@ -1,5 +1,6 @@
 """Makes a recipe's paths absolute, so that the resolved recipe means the same from anywhere."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from tokenwire.rollouts._user_code import is_reference
 from tokenwire.rollouts.data import SUFFIXES
 
-_NAME_CODE = ("import_path", "type", "reward", "function", "tools", "filter")
+_NAME_CODE = ("import_path", "type", "reward", "function", "tools", "filter", "taskset")
+# Kubernetes keeps a mounted ConfigMap's files in such a folder, which is another in every pod, and links to them.
+_MOUNT_VERSION = re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/)")
 
 
 def anchor(data: dict[str, Any], base: Path, under: Sequence[str] = ("",)) -> None:
@@ -33,7 +36,7 @@ def _path(text: str, base: Path, *, folder: bool) -> str:
     try:
         path = base / Path(text).expanduser()
         local = path.is_dir() if folder else path.exists() or path.suffix.lower() in SUFFIXES
-        return str(path.resolve()) if local or text.startswith((".", "~")) else text
+        return _MOUNT_VERSION.sub("", str(path.resolve())) if local or text.startswith((".", "~")) else text
     except (OSError, RuntimeError, ValueError):  # no path at all, which whatever reads it will say
         return text
 

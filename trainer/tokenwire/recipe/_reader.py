@@ -4,39 +4,69 @@ import codecs
 import datetime
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
 
 from tokenwire.core import InputError, RendererConfig
 from tokenwire.core._render_api import ConfigRequest
 from tokenwire.core._renderer import read_renderer
-from tokenwire.core._validation import suggest, validate
+from tokenwire.core._validation import explain, suggest, validate
 from tokenwire.recipe._anchor import anchor
+from tokenwire.recipe._hints import with_hint
 from tokenwire.recipe._recipe import Recipe
+
+RecipeSource: TypeAlias = str | Path | Mapping[str, Any] | Recipe
+Overrides: TypeAlias = Iterable[str] | Mapping[str, Any]
 
 BUILTINS = {path.stem: path for path in sorted((Path(__file__).parent / "builtin").glob("*.toml"))}
 
 
-def load_recipe(source: str | Path, overrides: Iterable[str] = ()) -> Recipe:
-    """`source` is a built-in's name, a TOML file or a run's recipe.json. An override is `KEY=VALUE`."""
-    builtin = BUILTINS.get(str(source))
-    data = _parse(builtin or Path(source))
-    if builtin is None:
-        anchor(data, Path(source).parent)
-    overrides = list(overrides)
-    changed = [_apply(data, override) for override in overrides]
-    anchor(data, Path(), changed)
-    return validate(Recipe, data, f"{source} with --set" if overrides else str(source))
+def load_recipe(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
+    """`source` is a built-in's name, a TOML file, a run's recipe.json, a dict of the same keys, or a `Recipe`.
+
+    `overrides` are texts like `optim.lr=1e-5`, or a dict from such keys to values.
+    """
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    changes = list(_plain(overrides).items() if isinstance(overrides, Mapping) else map(_split, overrides))
+    if isinstance(source, Recipe) and not changes:
+        return source
+    data = _read(source)
+    for key, value in changes:
+        _apply(data, key, value)
+    anchor(data, Path(), [key for key, _ in changes])
+    try:
+        return Recipe.model_validate(data)
+    except ValidationError as error:
+        raise explain(map(with_hint, error.errors()), name_of(source) + (" with --set" if changes else "")) from None
+
+
+def name_of(source: RecipeSource) -> str:
+    return "recipe" if isinstance(source, Mapping | Recipe) else str(source)
 
 
 def load_renderer(name_or_json: str | None, overrides: Iterable[str]) -> RendererConfig | None:
     """A recipe's [renderer] alone, from `--renderer` and `--set`."""
     data = {"renderer": None if name_or_json is None else read_renderer(name_or_json)}
     for override in overrides:
-        _apply(data, override)
+        _apply(data, *_split(override))
     anchor(data, Path())
     return validate(ConfigRequest, data).renderer
+
+
+def _read(source: RecipeSource) -> dict[str, Any]:
+    if isinstance(source, Recipe):
+        return source.model_dump(mode="json")
+    if builtin := BUILTINS.get(name_of(source)):
+        return _parse(builtin)
+    data, base = (
+        (_plain(source), Path()) if isinstance(source, Mapping) else (_parse(Path(source)), Path(source).parent)
+    )
+    anchor(data, base)
+    return data
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -63,12 +93,24 @@ def _parse(path: Path) -> dict[str, Any]:
     return data
 
 
-def _apply(data: dict[str, Any], override: str) -> str:
-    """Returns the key that was set."""
+def _plain(value: Any) -> Any:
+    """A copy, in the types that a file would give."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return str(value) if isinstance(value, Path) else value
+
+
+def _split(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
-    parts = key.split(".")
-    if not equals or not all(parts):
+    if not equals or not all(key.split(".")):
         raise InputError(f"--set {override}: write KEY=VALUE, such as optim.lr=1e-5.")
+    return key, _value(text)
+
+
+def _apply(data: dict[str, Any], key: str, value: Any) -> None:
+    parts = key.split(".")
     table: Any = data
     for depth, part in enumerate(parts):
         above = ".".join(parts[:depth])
@@ -82,9 +124,8 @@ def _apply(data: dict[str, Any], override: str) -> str:
         elif table.get(part) is None:
             table[part] = {}
         if depth == len(parts) - 1:
-            table[slot] = _value(text)
+            table[slot] = value
         table = table[slot]
-    return key
 
 
 def _value(text: str) -> Any:

@@ -97,11 +97,18 @@ class Recipe(StrictModel):
         """Each distinct one of the algorithms in use, once."""
         return list({each.key: each for env in self.env for each in (env.algo or self.algo).teachers}.values())
 
+    @property
+    def absent_urls(self) -> list[str]:
+        """The keys of the services that `run` would start."""
+        own = [key for key, url in (("render.url", self.render.url), ("policy.urls", self.policy.urls)) if not url]
+        return own + [f"the base_url of the teacher {each.name}" for each in self.teachers if not each.base_url]
+
     def sources(self) -> list[Source]:
         """Builds the environments, which reads their data."""
-        return [
-            Source.build(env, env.algo or self.algo, self._sampling(env), self._group_size(env)) for env in self.env
-        ]
+        return list(map(self.source, self.env))
+
+    def source(self, env: EnvironmentConfig) -> Source:
+        return Source.build(env, env.algo or self.algo, self._sampling(env), self._group_size(env))
 
     def _sampling(self, env: EnvironmentConfig) -> SamplingConfig:
         return env.sampling.over(self.sampling) if env.sampling else self.sampling

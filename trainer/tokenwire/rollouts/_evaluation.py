@@ -1,6 +1,7 @@
 """Greedy episodes that are scored and not trained on."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -8,6 +9,7 @@ from statistics import fmean
 from tokenwire.core import InputError
 from tokenwire.core._tasks import gather
 from tokenwire.rollouts._collector import Collector
+from tokenwire.rollouts._models import Models
 from tokenwire.rollouts._play import play
 from tokenwire.rollouts._results import Comparison, Evaluation, mean_reward
 from tokenwire.rollouts._sampler import Voice
@@ -23,20 +25,26 @@ _TASKS_COMPARED = 32
 
 async def evaluate(run: Collector, step: int) -> list[Evaluation]:
     """An episode of every held-out task, from the weights that `step` published."""
+    evaluations = await score_held_out(run.sources, run.at(step), step, run.steps)
+    run.versions.oldest((trace for each in evaluations for trace in each.traces), range(step, step + 1))
+    return evaluations
+
+
+async def score_held_out(sources: Sequence[Source], models: Models, step: int, steps: int) -> list[Evaluation]:
+    """The same from whichever weights are served. The caller checks their stamps."""
     evaluations, slots = [], asyncio.Semaphore(_AT_ONCE)
 
     async def attempt(source: Source, task: Task, voice: Voice, index: int) -> list[Trace]:
         async with slots:
-            return await _once(run, source, task, voice, index, step, evaluating=True)
+            return await _once(source, task, voice, index, step, steps, evaluating=True)
 
-    for source in run.sources:
+    for source in sources:
         if tasks := source.environment.eval_tasks:
-            voice = await source.voice(run.at(step), "policy", greedy=True)
+            voice = await source.voice(models, "policy", greedy=True)
             episodes = await gather(attempt(source, task, voice, index) for index, task in enumerate(tasks))
             evaluation = Evaluation(step, source.name, episodes, source.environment.baseline)
             if evaluation.dropped == len(tasks):
                 raise all_failed("the held-out tasks", evaluation.traces)
-            run.versions.oldest(evaluation.traces, range(step, step + 1))
             evaluations.append(evaluation)
     return evaluations
 
@@ -52,7 +60,7 @@ async def _compare(run: Collector, source: Source, reference: Reference) -> Comp
 
     async def both(position: int) -> tuple[float, float] | None:
         task = tasks[task_index(run.seed, source.name, len(tasks), position)]
-        own, voice = await _once(run, source, task, student, position, 0, evaluating=False), teacher
+        own, voice = await _once(source, task, student, position, 0, run.steps, evaluating=False), teacher
         if reference.hint and (first := next((trace for trace in own if trace.usable), None)):
             voice = replace(teacher, hint=partial(reference.hint, first))
             try:
@@ -61,7 +69,7 @@ async def _compare(run: Collector, source: Source, reference: Reference) -> Comp
                 unhinted.append(error)
         if (ours := mean_reward(own)) is None:
             return None
-        theirs = mean_reward(await _once(run, source, task, voice, position, 0, evaluating=False))
+        theirs = mean_reward(await _once(source, task, voice, position, 0, run.steps, evaluating=False))
         return None if theirs is None else (ours, theirs)
 
     count = min(len(tasks), _TASKS_COMPARED)
@@ -73,7 +81,7 @@ async def _compare(run: Collector, source: Source, reference: Reference) -> Comp
 
 
 async def _once(
-    run: Collector, source: Source, task: Task, voice: Voice, index: int, step: int, *, evaluating: bool
+    source: Source, task: Task, voice: Voice, index: int, step: int, steps: int, *, evaluating: bool
 ) -> list[Trace]:
     seed = derive_seed(source.name, index)  # not the run's, so that all runs are judged on the same episodes
-    return await play(source, task, voice, episodes=1, seed=seed, step=step, steps=run.steps, evaluating=evaluating)
+    return await play(source, task, voice, episodes=1, seed=seed, step=step, steps=steps, evaluating=evaluating)

@@ -16,12 +16,13 @@ from tokenwire.rollouts._trace import REFUSED, DroppedError, Task, Trace
 _MEASURED = 128
 
 
-async def check_lengths(source: Source, models: Models) -> None:
+async def check_lengths(source: Source, models: Models, *, held_out_only: bool = False) -> None:
     """On those with the most characters."""
     environment, reference = source.environment, source.algorithm.reference
-    prompts = [(task, task.prompt) for task in chain(environment.train_tasks, environment.eval_tasks) if task.prompt]
+    tasks = chain(() if held_out_only else environment.train_tasks, environment.eval_tasks)
+    prompts = [(task, task.prompt) for task in tasks if task.prompt]
     await _check(source, models, "policy", prompts, "prompt")
-    if not reference:
+    if held_out_only or not reference:
         return
     prompts = []
     for task in environment.train_tasks:

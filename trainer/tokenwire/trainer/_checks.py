@@ -11,6 +11,7 @@ from tokenwire.core._weights_api import misfits
 from tokenwire.models._files import chat_template, tokenizer_fingerprint
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._source import Source
+from tokenwire.trainer._connect import Visited
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def check_render(recipe: Recipe, files: Path, client: InferenceClient) -> None:
         )
 
 
-async def served_by(recipe: Recipe, pool: PolicyPool) -> Served:
+async def served_by(recipe: Recipe, pool: PolicyPool | Visited) -> Served:
     await pool.wait_ready()
     dtypes, contexts = {}, []
     for replica in pool.alive:
@@ -47,7 +48,7 @@ async def served_by(recipe: Recipe, pool: PolicyPool) -> Served:
     return Served(next(iter(dtypes.values())), min(contexts, default=None))
 
 
-async def check_policy(recipe: Recipe, tensors: Mapping[str, TensorSpec], pool: PolicyPool) -> None:
+async def check_policy(recipe: Recipe, tensors: Mapping[str, TensorSpec], pool: PolicyPool | Visited) -> None:
     """A model's name proves nothing, since it may be a folder's. So this goes by tensors."""
     for replica in pool.alive:
         if problems := misfits(tensors, (await replica.weights.info()).tensors):
@@ -58,7 +59,20 @@ async def check_policy(recipe: Recipe, tensors: Mapping[str, TensorSpec], pool: 
             )
 
 
-async def check_replay(sources: Sequence[Source], pool: PolicyPool) -> None:
+def tensors_of(files: Path, lora: LoraConfig | None, dtype: str) -> Mapping[str, TensorSpec]:
+    """What a trainer would push, from the model's config alone."""
+    import transformers
+
+    from tokenwire.trainer._shard import empty_model
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(files, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The model in {files} cannot be loaded: {error}") from None
+    return empty_model(config, lora).weights(dtype).specs
+
+
+async def check_replay(sources: Sequence[Source], pool: PolicyPool | Visited) -> None:
     for source in (each for each in sources if each.replays):
         params = source.params.model_copy(update={"max_tokens": 1})
         for replica in pool.alive:

@@ -22,6 +22,10 @@ class Placement:
     teachers: list[Place]
 
 
+def alone(gpu: str) -> Place:
+    return Place(gpu, _ALL_SERVERS)
+
+
 def place(gpus: Sequence[str], teachers: int = 0) -> Placement:
     """The trainer takes one GPU and each teacher one. The rest are policy replicas. With too few, servers share."""
     trainer, *spare = gpus

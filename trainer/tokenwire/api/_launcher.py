@@ -11,9 +11,9 @@ from typing import Self
 
 import httpx
 
-from tokenwire.cli._serve import SUPERVISED_VARIABLE
 from tokenwire.core import InputError, ServiceError, ServiceTimeoutError
 from tokenwire.core._access import API_KEY_VARIABLE
+from tokenwire.services._supervised import SUPERVISED_VARIABLE
 
 _START_SECONDS = 1800
 _STOP_SECONDS = 5
@@ -64,7 +64,7 @@ class LocalService:
             while (code := self._process.poll()) is None:
                 if time.monotonic() > deadline:
                     raise ServiceTimeoutError(self._report(f"was not ready in {timeout:g} s"))
-                listening = re.search(r"is listening on (http://\S+)\n", self._read_log())
+                listening = re.search(r'is listening on (http://[^\s"]+)[\n"]', self._read_log())
                 with suppress(httpx.TransportError):
                     if listening and http.get(f"{listening[1]}/ready").is_success:
                         self._ready = True

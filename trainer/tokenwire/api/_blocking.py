@@ -1,0 +1,75 @@
+"""An event loop for a function that blocks. It leaves the caller's own loop and signal handlers as they were."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+class BlockingLoop:
+    """It runs in the caller's thread, or in one of its own where that has a running loop, as in a notebook."""
+
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._thread = ThreadPoolExecutor(1, "tokenwire") if _loop_is_running() else None
+
+    def wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """If a signal's handler raises, as Ctrl-C's does, `work` is cancelled and cleans up before that is raised."""
+        loop = self._runner.get_loop()
+        task = loop.create_task(work)
+        with _interruption_deferred(lambda: loop.call_soon_threadsafe(task.cancel)):
+            return self._call(lambda: loop.run_until_complete(task))
+
+    def close(self) -> None:
+        try:
+            self._call(self._runner.close)
+        finally:
+            if self._thread:
+                self._thread.shutdown()
+
+    def _call(self, function: Callable[[], _Result]) -> _Result:
+        return self._thread.submit(function).result() if self._thread else function()
+
+
+def _loop_is_running() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
+@contextmanager
+def _interruption_deferred(cancel: Callable[[], object]) -> Iterator[None]:
+    """Only a second signal raises on the spot, since that can land in the middle of asyncio's own bookkeeping."""
+    signals = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    handlers = {number: handler for number in signals if callable(handler := signal.getsignal(number))}
+    raised: list[BaseException] = []
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            handlers[number](number, frame)
+        except BaseException as error:
+            if raised:
+                raise
+            raised.append(error)
+            cancel()
+
+    try:
+        for number in handlers:
+            signal.signal(number, handle)
+        yield
+    except (asyncio.CancelledError, Exception):  # a library may have wrapped the cancellation in an error of its own
+        if not raised:
+            raise
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if raised:
+        raise raised[0]

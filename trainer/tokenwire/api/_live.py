@@ -1,0 +1,66 @@
+"""A run's start-up checks, as far as they go without a push. They claim no server, so a run in progress goes on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenwire.api._plans import fetch_weights, plan_services, require_services
+from tokenwire.api._session import Session
+from tokenwire.core._logs import say
+from tokenwire.core._renderer import family_name
+from tokenwire.recipe import Recipe
+from tokenwire.rollouts import Models
+from tokenwire.rollouts._lengths import check_lengths
+from tokenwire.rollouts._play import play
+from tokenwire.rollouts._signal import all_failed
+from tokenwire.rollouts._source import Source
+from tokenwire.rollouts._summary import reply_line
+
+if TYPE_CHECKING:
+    from tokenwire.trainer._connect import Addresses
+
+_PATIENCE = 10.0
+
+
+def check_live(session: Session, recipe: Recipe, sources: Sequence[Source]) -> None:
+    require_services(recipe, "A live check")
+    recipe.monitor.require_extras()
+    with session.setting_variables():
+        plans = plan_services(recipe, replay=any(each.replays for each in sources))
+    files = fetch_weights(recipe, training=False)
+    session.start(plans)
+    session.wait(_check(recipe, sources, files, session.addresses(recipe), session.api_key))
+
+
+async def _check(recipe: Recipe, sources: Sequence[Source], files: Path, urls: "Addresses", api_key: str) -> None:
+    from tokenwire.trainer._checks import check_policy, check_render, check_replay, served_by, tensors_of
+    from tokenwire.trainer._connect import visit
+
+    async with visit(recipe, urls, api_key, min(_PATIENCE, recipe.policy.patience)) as (models, servers):
+        check_render(recipe, files, models.policy)
+        say(f"the render service has the tokenizer and template of the model, as {family_name(models.policy.renderer)}")
+        served = await served_by(recipe, servers)
+        await check_policy(recipe, tensors_of(files, recipe.lora, served.dtype), servers)
+        await check_replay(sources, servers)
+        await models.policy.check_vocabulary()
+        for replica in servers.alive:
+            version = (await replica.weights.info()).version
+            say(f"the policy at {replica.url} fits the model, in {served.dtype}. Its weights are version {version}")
+        for teacher in recipe.teachers:
+            await models.client(teacher).check_vocabulary()
+            await models.score(teacher, [0, 0])
+            say(f"the teacher {teacher.name} has the model's vocabulary, and scores")
+        for source in sources:
+            await check_lengths(source, models)
+            await _play_one(source, models, recipe.steps)
+
+
+async def _play_one(source: Source, models: Models, steps: int) -> None:
+    task, voice = source.environment.train_tasks[0], await source.voice(models, source.algo.rollout_model)
+    traces = await play(source, task, voice, episodes=source.group_size, seed=0, step=1, steps=steps, evaluating=False)
+    if not (usable := [trace for trace in traces if trace.usable]):
+        raise all_failed("the first task", traces)
+    say(
+        f"{source.name}: its longest prompts fit, and {len(usable)} of {len(traces)} rollouts of the first task worked:"
+    )
+    say("\n".join(map(reply_line, usable[:3])))

@@ -1,0 +1,21 @@
+"""`report`, on request and at the end of each run."""
+
+from pathlib import Path
+
+from tokenwire.core._logs import say
+
+
+def report(folder: str | Path, *others: str | Path, out: str | Path | None = None) -> Path:
+    """Writes one HTML page about a run, or one that compares it with `others`. The default is `folder`/report.html."""
+    from tokenwire.report import write_report
+
+    return write_report([Path(each) for each in (folder, *others)], Path(out) if out else None)
+
+
+def report_at_end(folder: Path) -> None:
+    """However the run has ended, if it got far enough to have anything to show."""
+    if any((folder / name).exists() for name in ("metrics.jsonl", "eval.jsonl")):
+        try:
+            say(f"the report is in {report(folder)}")
+        except Exception as error:  # whatever it is, the run's own outcome stands
+            say(f"warning: the report could not be drawn: {type(error).__name__}: {error}")

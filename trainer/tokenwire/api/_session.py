@@ -1,0 +1,86 @@
+"""What a call starts or changes, and undoes however it ends: services, environments, variables and an event loop."""
+
+import os
+import secrets
+from collections.abc import Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tokenwire.api._blocking import BlockingLoop
+from tokenwire.api._launcher import LocalService
+from tokenwire.api._plans import Plan, Plans
+from tokenwire.core._access import resolve_key
+from tokenwire.core._logs import say
+from tokenwire.core._telemetry import switch_off_telemetry
+from tokenwire.recipe import Recipe
+from tokenwire.rollouts._source import Source
+
+if TYPE_CHECKING:
+    from tokenwire.trainer._connect import Addresses
+
+_Result = TypeVar("_Result")
+
+
+class Session(ExitStack):
+    """`api_key` is the user's, or else one made up for the services that it starts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.api_key = resolve_key() or secrets.token_urlsafe()
+        self._services: dict[str, list[LocalService]] = {}
+        self._loop = BlockingLoop()
+        self.callback(self._loop.close)
+        with self.setting_variables():
+            switch_off_telemetry()
+
+    def wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        return self._loop.wait(work)
+
+    @contextmanager
+    def setting_variables(self) -> Iterator[None]:
+        """Those that change inside are put back when the session ends. What the user's own code sets, stays."""
+        before = dict(os.environ)
+        try:
+            yield
+        finally:
+            for name in (name for name, value in os.environ.items() if before.get(name) != value):
+                self.callback(_put_back, name, before.get(name))
+
+    def open(self, source: Source) -> None:
+        self.callback(lambda: self.wait(source.environment.close()))
+        self.wait(source.environment.start())
+
+    def start(self, plans: Plans, logs: Path | None = None) -> None:
+        """Returns at once. Without `logs`, the services' output is kept only until the session ends."""
+        folder = logs or Path(self.enter_context(TemporaryDirectory(prefix="tokenwire-")))
+
+        def start(role: str, index: int, plan: Plan) -> LocalService:
+            name = f"{role}-{index}" if index else role
+            return self.enter_context(LocalService(name, plan.arguments, folder, self.api_key, plan.environment))
+
+        for role, own in (("render", plans.render), ("policy", plans.policies), ("teacher", plans.teachers)):
+            self._services[role] = [start(role, index, plan) for index, plan in enumerate(own)]
+
+    def addresses(self, recipe: Recipe) -> "Addresses":
+        """The recipe's, and those of the services that were started, once they are ready."""
+        from tokenwire.trainer._connect import Addresses
+
+        own = zip((each for each in recipe.teachers if not each.base_url), self._services["teacher"], strict=True)
+        urls = Addresses(
+            recipe.render.url or self._services["render"][0].wait_ready(),
+            recipe.policy.urls or [service.wait_ready() for service in self._services["policy"]],
+            {teacher.key: service.wait_ready(teacher.wait_for_ready_timeout) for teacher, service in own},
+        )
+        say(f"connecting to the render service at {urls.render} and the policy at {', '.join(urls.policies)}")
+        for each in recipe.teachers:
+            say(f"connecting to the teacher {each.name} at {each.base_url or urls.teachers[each.key]}")
+        return urls
+
+
+def _put_back(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

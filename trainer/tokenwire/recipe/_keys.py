@@ -1,0 +1,85 @@
+"""Every key that a recipe can have, found from the config classes, with what it means."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from renderers import BaseRendererConfig
+
+from tokenwire.core._renderer import RENDERER_FAMILIES
+from tokenwire.recipe._recipe import Recipe
+from tokenwire.rollouts import AlgorithmConfig, EnvironmentConfig, algorithms, environments
+
+_KINDS: dict[type[BaseModel], tuple[type[BaseModel], ...]] = {
+    AlgorithmConfig: algorithms.BUILT_IN,
+    EnvironmentConfig: environments._BUILT_IN,
+    BaseRendererConfig: tuple(RENDERER_FAMILIES.values()),
+}
+
+
+@dataclass(frozen=True)
+class Key:
+    """`table` is where in a recipe its `owner` stands, such as ("algo", "teacher")."""
+
+    table: tuple[str, ...]
+    owner: type[BaseModel]
+    name: str
+
+    @property
+    def dotted(self) -> str:
+        return ".".join((*self.table, self.name))
+
+    @property
+    def field(self) -> FieldInfo:
+        return self.owner.model_fields[self.name]
+
+    @property
+    def default(self) -> Any:
+        return None if self.field.is_required() else self.field.get_default(call_default_factory=True)
+
+    @property
+    def classes(self) -> list[type[BaseModel]]:
+        """What it may hold, if that is a table or a list of them."""
+        return _classes_in(self.field.annotation)
+
+    @property
+    def meaning(self) -> str | None:
+        """A phrase, which may have Markdown links into the docs."""
+        if sentence := self.field.description:
+            return re.sub(r"^[A-Z](?=[a-z ])", lambda first: first[0].lower(), sentence.removesuffix("."))
+        found = (_meanings().get(cls.__name__, {}).get(self.name) for cls in self.owner.__mro__)
+        return next(filter(None, found), None)
+
+
+def keys_of(owner: type[BaseModel], table: tuple[str, ...] = ()) -> list[Key]:
+    return [Key(table, owner, name) for name in owner.model_fields]
+
+
+def all_keys(owner: type[BaseModel] = Recipe, table: tuple[str, ...] = ()) -> Iterator[Key]:
+    for key in keys_of(owner, table):
+        yield key
+        for cls in key.classes:
+            yield from all_keys(cls, (*table, key.name))
+
+
+def tag_of(cls: type[BaseModel]) -> tuple[str, str] | None:
+    """The key and the value that choose this class among several, such as ("type", "grpo")."""
+    name = "name" if issubclass(cls, BaseRendererConfig) else "type"
+    return (name, cls.model_fields[name].default) if name in cls.model_fields else None
+
+
+def _classes_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return list(_KINDS.get(annotation, [annotation]))
+    return [cls for part in get_args(annotation) for cls in _classes_in(part)]
+
+
+@cache
+def _meanings() -> dict[str, dict[str, str]]:
+    return tomllib.loads(Path(__file__).with_name("meanings.toml").read_text(encoding="utf-8"))
