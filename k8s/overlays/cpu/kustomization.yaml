@@ -1,0 +1,5 @@
+# The quickstart, on nodes without a GPU.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources: [../../base]
