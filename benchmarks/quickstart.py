@@ -25,8 +25,10 @@ def peak_memory(command: list[str], **environment: str) -> float:
     with psutil.Popen(command, stdout=sys.stderr, env=os.environ | environment) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-            time.sleep(0.1)
+                family = [process, *process.children(recursive=True)]  # slow, so only once a second
+                for _ in range(10):
+                    time.sleep(0.1)
+                    peak = max(peak, sum(each.memory_info().rss for each in family))
         if process.returncode:
             sys.exit(f"this exited with {process.returncode}: {' '.join(command)}")
     return peak / 2**30

@@ -173,7 +173,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--steps", type=int)
     parser.add_argument("--model")
     parser.add_argument("--only", choices=["trl", "tokenwire"])
-    parser.add_argument("--trl-micro-batch", type=int, default=16, choices=[1, 2, 4, 8, 16, 32, 64])
+    parser.add_argument("--trl-micro-batch", type=int, default=8, choices=[1, 2, 4, 8, 16, 32, 64])
     parser.add_argument("--trl-page-size", type=int, help="sample by continuous batching, which shares whole pages")
     parser.add_argument(
         "--trl-compact-head", action="store_true", help="patch TRL to make logits only for completions, as on a GPU"

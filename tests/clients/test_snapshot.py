@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenwire.clients._snapshot import Snapshot
 from tokenwire.core import TensorSpec, Weights
+from tokenwire.services._errors import RefusalError
 from tokenwire.services._staging import Staging
 
 SPECS = {"a": TensorSpec(dtype="F16", shape=[5, 7]), "b": TensorSpec(dtype="F32", shape=[20])}
@@ -13,22 +15,34 @@ BITS = {"a": [0, 0x8000, 0x7E00, 0x7E01, 0x3C00], "b": [0, 0x80000000, 0x7FC0000
 edits = st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 19), st.integers(0, 4)), max_size=40)
 
 
-@given(st.lists(edits, min_size=2, max_size=4))
+async def arriving(body):
+    for start in range(0, len(body), 13):
+        yield body[start : start + 13]
+
+
+@given(st.lists(st.tuples(edits, st.booleans()), min_size=2, max_size=4))
 async def test_chain_of_deltas_rebuilds_every_bit(steps):
     arrays = {"a": np.zeros(35, dtype="<u2"), "b": np.zeros(20, dtype="<u4")}
     snapshot, staging = Snapshot(), Staging(SPECS)
-    for number, step in enumerate(steps):
+    for step, lent in steps:
         for name, index, value in step:
             arrays[name][index] = BITS[name][value]
-        snapshot.update(Weights(SPECS, lambda name: arrays[name].view(np.uint8).data))
-        chunks, size = snapshot.file(delta=number > 0)
+        snapshot.update(Weights(SPECS, lambda name: arrays[name].view(np.uint8).data, lent))
+        chunks, size = snapshot.file(delta=snapshot.base is not None)
         body = b"".join(chunks)
         assert len(body) == size
         assert sum(each.nbytes for each in safetensors.numpy.load(body).values()) <= 35 * 2 + 20 * 4
-
-        async def arriving(body=body):
-            for start in range(0, len(body), 13):
-                yield body[start : start + 13]
-
-        assert await staging.receive(arriving()) == snapshot.digest
+        assert await staging.receive(arriving(body)) == snapshot.digest
         assert all(bytes(staging.weights.read(name)) == array.tobytes() for name, array in arrays.items())
+
+
+async def test_lent_weights_send_only_changed_tensors_and_are_refused_if_they_change_meanwhile():
+    arrays = {"a": np.zeros(35, dtype="<u2"), "b": np.zeros(20, dtype="<u4")}
+    snapshot, weights = Snapshot(), Weights(SPECS, lambda name: arrays[name].view(np.uint8).data, lent=True)
+    snapshot.update(weights)
+    arrays["b"][3] = 1
+    snapshot.update(weights)
+    assert list(safetensors.numpy.load(b"".join(snapshot.file(delta=True)[0]))) == ["b"]
+    arrays["a"][0] = 1
+    with pytest.raises(RefusalError, match="a does not have its checksum"):
+        await Staging(SPECS).receive(arriving(b"".join(snapshot.file(delta=False)[0])))

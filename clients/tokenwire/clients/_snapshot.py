@@ -1,4 +1,4 @@
-"""The sender's one copy of the weights in host memory, and how it differs from the copy before."""
+"""The weights that are being sent, in host memory, and how they differ from those before."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,23 +21,25 @@ class Snapshot:
         self.specs: Mapping[str, TensorSpec] = {}
         self.digest: str | None = None
         self.base: str | None = None
+        self._lent = False
         self._elements: dict[str, NDArray[Any]] = {}
         self._checksums: dict[str, str] = {}
         self._changes: dict[str, NDArray[np.uint32] | None] = {}  # None where the whole tensor is smaller
 
     def update(self, weights: Weights) -> None:
         """Nothing may be sending it meanwhile."""
-        base = self.digest if weights.specs == self.specs else None
-        self.specs, self.digest, self.base, self._changes = dict(weights.specs), None, None, {}
+        base = self.digest if (weights.specs, weights.lent) == (self.specs, self._lent) else None
+        self.specs, self._lent = dict(weights.specs), weights.lent
+        self.digest, self.base, self._changes = None, None, {}
         if base is None:
             self._elements = {}
         for name, spec in self.specs.items():
             new = np.frombuffer(weights.read(name), dtype=f"<u{ITEM_BYTES[spec.dtype]}")
-            if base is None:
-                self._elements[name] = new.copy()
-            elif not self._change(name, new):
-                continue
-            self._checksums[name] = checksum(new.data)
+            before, self._checksums[name] = self._checksums.get(name), checksum(new.data)
+            if base is None or weights.lent:
+                self._elements[name] = new if weights.lent else new.copy()
+            if base is not None and self._checksums[name] != before:
+                self._changes[name] = None if weights.lent else self._take(name, new)
         self.digest, self.base = digest_of(self.specs, self._checksums), base
 
     def file(self, *, delta: bool) -> tuple[Iterator[bytes], int]:
@@ -56,13 +58,12 @@ class Snapshot:
 
         return chunks(), size
 
-    def _change(self, name: str, new: NDArray[Any]) -> bool:
+    def _take(self, name: str, new: NDArray[Any]) -> NDArray[np.uint32] | None:
         held = self._elements[name]
         differs = held != new
-        count = np.count_nonzero(differs)
-        if count * (_INDEX_BYTES + new.itemsize) >= new.nbytes or (count and len(new) > 2**32):
-            held[:], self._changes[name] = new, None
-        elif count:
-            indices = np.flatnonzero(differs)
-            held[indices], self._changes[name] = new[indices], indices.astype("<u4")
-        return bool(count)
+        if np.count_nonzero(differs) * (_INDEX_BYTES + new.itemsize) >= new.nbytes or len(new) > 2**32:
+            held[:] = new
+            return None
+        indices = np.flatnonzero(differs)
+        held[indices] = new[indices]
+        return indices.astype("<u4")

@@ -31,10 +31,15 @@ class TensorSpec(BaseModel):
 
 @dataclass(frozen=True)
 class Weights:
-    """Named tensors. `read` gives one tensor's bytes at a time, so a sender needs no second copy on its device."""
+    """Named tensors. `read` gives one tensor's bytes at a time, so a sender needs no second copy on its device.
+
+    If they are `lent`, a sender keeps what `read` gives and makes no copy at all. A delta then has whole tensors only.
+    Should they change before they are sent, the server refuses them by their checksums.
+    """
 
     specs: Mapping[str, TensorSpec]
     read: Callable[[str], memoryview]
+    lent: bool = False
 
     def digest(self) -> str:
         return digest_of(self.specs, {name: checksum(self.read(name)) for name in self.specs})

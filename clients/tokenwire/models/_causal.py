@@ -1,7 +1,7 @@
 """A transformers model that runs prefix trees. The trainer and the embedded engine share it, so they agree."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,24 @@ _DTYPE_NAMES = {getattr(torch, name): short for name, short in SAFETENSORS_DTYPE
 TORCH_DTYPES = {short: dtype for dtype, short in _DTYPE_NAMES.items()}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 _LOADING = threading.Lock()  # transformers patches its own classes while it loads, and two loads undo each other
+
+
+def as_weights(
+    parameters: Mapping[str, torch.Tensor], dtype: str | None, whole: Callable[[str], torch.Tensor], lent: bool = False
+) -> Weights:
+    """`whole` gives one of `parameters` when it is read."""
+    specs = {n: TensorSpec(dtype=dtype or _DTYPE_NAMES[p.dtype], shape=list(p.shape)) for n, p in parameters.items()}
+
+    def read(name: str) -> memoryview:
+        return whole(name).to(TORCH_DTYPES[specs[name].dtype]).cpu().reshape(-1).view(torch.uint8).numpy().data
+
+    return Weights(specs, read, lent)
+
+
+def dense_mask(tree: PrefixTree, start: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Additive, because that is the one form which both eager attention and SDPA take."""
+    hidden = torch.from_numpy(~tree.mask(start)).to(device)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)[None, None]
 
 
 class CausalModel:
@@ -77,16 +95,7 @@ class CausalModel:
     def weights(self, dtype: str | None = None) -> Weights:
         """A live view of `trained()`, in safetensors' `dtype` if one is given."""
         parameters = self.trained()
-        specs = {
-            name: TensorSpec(dtype=dtype or _DTYPE_NAMES[p.dtype], shape=list(p.shape))
-            for name, p in parameters.items()
-        }
-
-        def read(name: str) -> memoryview:
-            tensor = parameters[name].detach().to(TORCH_DTYPES[specs[name].dtype]).cpu()
-            return tensor.reshape(-1).view(torch.uint8).numpy().data
-
-        return Weights(specs, read)
+        return as_weights(parameters, dtype, lambda name: parameters[name].detach())
 
     def narrow(self, dtype: str) -> None:
         """Run in torch's `dtype`. Buffers stay as they are: rotary frequencies need their precision."""
@@ -101,10 +110,7 @@ class CausalModel:
 
     def _forward(self, tree: PrefixTree, nodes: Sequence[int], start: int, **options: Any) -> Any:
         if self.no_tree_reason is None:
-            # Additive, because that is the one form which both eager attention and SDPA take.
-            hidden = torch.from_numpy(~tree.mask(start)).to(self.device)
-            mask = torch.zeros_like(hidden, dtype=self.module.dtype)
-            options["attention_mask"] = mask.masked_fill_(hidden, torch.finfo(mask.dtype).min)[None, None]
+            options["attention_mask"] = dense_mask(tree, start, self.module.dtype, self.device)
             options["position_ids"] = self._ids(tree.depths[start:])[None]
         # The model's own head makes the logits, so that any scaling or capping of them is kept.
         rows = self._ids(nodes) - start

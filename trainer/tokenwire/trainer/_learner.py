@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from tokenwire.core import MismatchError, TensorSpec, Weights
-from tokenwire.models._causal import TORCH_DTYPES, CausalModel
+from tokenwire.core import MismatchError, Weights
+from tokenwire.models._causal import TORCH_DTYPES, CausalModel, as_weights
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._sample import Sample
 from tokenwire.trainer import _tensors
@@ -88,6 +88,8 @@ class Learner:
             shard(self._scorer, whole, ranks, TORCH_DTYPES[self.dtype])
         else:
             self._scorer.to(ranks.device)
+            # The few rows in use are added to the gradient, in place of a second table that is mostly zeros.
+            model.module.get_input_embeddings().sparse = ranks.device.type == "cpu"
         self._trained = model.trained()
         rounded = None if served in ("F32", self.dtype) else TORCH_DTYPES[served]
         for frozen in (local(each) for each in model.module.parameters() if rounded and not each.requires_grad):
@@ -97,9 +99,9 @@ class Learner:
 
     def weights(self, dtype: str | None = None) -> Weights:
         """A live view of what is trained, as it is served. Each tensor is gathered when it is read."""
-        dtype = dtype or self._served
-        specs = {name: TensorSpec(dtype=dtype, shape=list(each.shape)) for name, each in self._trained.items()}
-        return Weights(specs, lambda name: self._gather(name, dtype).cpu().reshape(-1).view(torch.uint8).numpy().data)
+        # A step changes nearly every float32 value, so a copy to take deltas from would be wasted.
+        lent = self._served == "F32" and self.unsharded is not None and self.ranks.device.type == "cpu"
+        return as_weights(self._trained, dtype or self._served, self._gather, lent)
 
     @collective
     def step(self, step: int, samples: Sequence[Sample]) -> Update:
@@ -176,8 +178,8 @@ class Learner:
         self._optimizer.restored(updates)
 
     @collective
-    def _gather(self, name: str, dtype: str) -> Tensor:
-        return gathered(self._trained[name].detach().to(TORCH_DTYPES[self._served])).to(TORCH_DTYPES[dtype])
+    def _gather(self, name: str) -> Tensor:
+        return gathered(self._trained[name].detach().to(TORCH_DTYPES[self._served]))
 
     def _forward(self, micro: MicroBatch) -> Tensor:
         logprobs: Tensor = self._scorer(micro)

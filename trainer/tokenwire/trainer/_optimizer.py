@@ -28,6 +28,10 @@ class Optimizer:
         # Made now, so that a run without the memory for them fails at once, and a checkpoint always has them.
         for master in self._masters.values():
             self._adam.state[master] = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
+        # Kept from step to step: made anew among the activations, they would leave the heap full of holes. It also
+        # gives an unused expert a gradient of 0 in any layout.
+        for each in parameters.values():
+            each.grad = torch.zeros_like(each)
         self.restored(0)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -44,14 +48,14 @@ class Optimizer:
         self._round()
 
     def zero_grad(self) -> None:
-        for each in (*self._parameters.values(), *self._masters.values()):
-            each.grad = None
+        for each in self._parameters.values():
+            if each.grad is not None:
+                each.grad.zero_()
 
     def descend(self, step: int, lr: float) -> float:
         """Returns the gradient's norm before clipping."""
         for name, parameter in self._parameters.items():
-            # Whether an unused expert has no gradient or one of 0 depends on the layout, and its update must not.
-            self._masters[name].grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            self._masters[name].grad = parameter.grad
         norm = gathered(torch.nn.utils.clip_grad_norm_(self._masters.values(), self._config.max_grad_norm)).item()
         if not math.isfinite(norm):
             raise TrainingError(f"Step {step}: the gradient is not finite, and was not applied. Lower optim.lr.")
@@ -59,7 +63,6 @@ class Optimizer:
             group["lr"] = lr
         self._adam.step()
         self.updates += 1
-        self.zero_grad()
         self._round()
         return norm
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tokenwire.core import PrefixTree
-from tokenwire.models._causal import CausalModel
+from tokenwire.models._causal import CausalModel, dense_mask
 from tokenwire.trainer import _attention
 from tokenwire.trainer._layout import MicroBatch
 
@@ -85,9 +85,7 @@ class Scorer(torch.nn.Module):
                 "tree_layout": layout,
             }
         elif not self.traits.no_tree_reason:
-            hidden = torch.from_numpy(~tree.mask()).to(weight.device)
-            mask = torch.zeros_like(hidden, dtype=weight.dtype).masked_fill_(hidden, torch.finfo(weight.dtype).min)
-            inputs |= {"position_ids": depths[None], "attention_mask": mask[None, None]}
+            inputs |= {"position_ids": depths[None], "attention_mask": dense_mask(tree, 0, weight.dtype, weight.device)}
         self._recompute = torch.is_grad_enabled() and len(tree) > (self._recompute_above or 0)
         if self.traits.own_head:
             states: Tensor = self.module(**inputs, logits_to_keep=rows).logits[0]

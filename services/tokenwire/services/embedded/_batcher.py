@@ -9,6 +9,7 @@ from tokenwire.core._tree import ROOT
 from tokenwire.models._causal import CausalModel
 from tokenwire.services.embedded._cache import GatheredCache, MaskedCache, can_gather
 from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded._linear import favor_few_rows
 from tokenwire.services.embedded._stream import Stream
 
 
@@ -23,6 +24,7 @@ class Batcher:
         self.waiting: deque[Stream] = deque()
         self.running: list[Stream] = []
         self._model = model
+        favor_few_rows(model.module)
         # Without a tree's mask, streams run one at a time and each prompt in one piece.
         self._cache_tokens = 0 if model.no_tree_reason else cache_tokens
         self._pass_tokens = float("inf") if model.no_tree_reason else pass_tokens

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenwire.core._generate_api import TokenLogprob
 
 _LEAST_LOGPROB = -9999.0  # what vLLM sends for minus infinity, which JSON lacks
+_BLOCK = 256
 
 
 class Distribution:
@@ -24,9 +25,9 @@ class Distribution:
     def draw(self, rng: np.random.Generator) -> int:
         if self._greedy:
             return int(self._logprobs.argmax())
-        # A race of exponentials. Rounding differs from batch to batch, and this changes a seed's draw only in a
-        # near tie, whereas with a cumulative sum every rare token's slot would shift.
-        return int((self._probs / rng.standard_exponential(len(self._probs))).argmax())
+        # A block of ids first and then one of them, which takes a hundredth of the random numbers.
+        first = _BLOCK * _race(self._block_masses, rng)
+        return first + _race(np.exp(self._logprobs[first : first + _BLOCK]), rng)
 
     def describe(self, token: int, alternatives: int) -> list[TokenLogprob]:
         """`token`, then those of the `alternatives` likeliest tokens that are not it."""
@@ -39,13 +40,19 @@ class Distribution:
         return np.flatnonzero(self._logprobs > -np.inf).tolist()
 
     @cached_property
-    def _probs(self) -> NDArray[np.float64]:
-        return np.exp(self._logprobs, dtype=np.float64)
+    def _block_masses(self) -> NDArray[np.float32]:
+        return np.add.reduceat(np.exp(self._logprobs), np.arange(0, len(self._logprobs), _BLOCK))
 
     def _entry(self, token: int) -> TokenLogprob:
         logprob = self._logprobs[token]
         rank = 1 + int(np.count_nonzero(self._logprobs > logprob))
         return TokenLogprob(token_id=token, logprob=max(float(logprob), _LEAST_LOGPROB), rank=rank)
+
+
+def _race(weights: NDArray[np.float32], rng: np.random.Generator) -> int:
+    """Rounding differs from batch to batch. A race of exponentials then changes a seed's draw only in a near tie,
+    whereas with a cumulative sum every rare token's slot would shift."""
+    return int((weights / rng.standard_exponential(len(weights))).argmax())
 
 
 def _truncate(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
