@@ -1,7 +1,10 @@
-"""What the report and the playground allow a browser to do, since both show text that a model wrote."""
+"""What the report and the playground share: a look, and a policy, since both show text that a model wrote."""
 
 import base64
 import hashlib
+from pathlib import Path
+
+BASE_STYLE = Path(__file__).with_suffix(".css")
 
 
 def content_policy(style: str, script: str | None = None) -> str:

@@ -34,9 +34,7 @@ def reward_charts(runs: Sequence[Run], env: str) -> list[Chart]:
 
 
 def health_charts(runs: Sequence[Run]) -> list[Chart]:
-    def series(measure: str | _Measure) -> list[Series]:
-        measure = attrgetter(measure) if isinstance(measure, str) else measure
-        return [Series(run.name, colour, _points(run, measure)) for colour, run in enumerate(runs)]
+    series = partial(_series, runs)
 
     def kl(title: str, note: str, field: str) -> Chart:
         chart = Chart(title, note, series(field), peaks=True)
@@ -55,7 +53,6 @@ def health_charts(runs: Sequence[Run]) -> list[Chart]:
         Chart("Flat groups", "Those with nothing to train on.", series(_flat_share), scale="share"),
         Chart("Truncated", "Rollouts cut off at max_tokens.", series("truncated"), scale="share"),
         Chart("Dropped", "Rollouts that failed.", series(_dropped) if dropped else [], scale="count"),
-        Chart("Tokens sampled", "In a step's batch.", series("completion_tokens"), scale="count"),
         *(
             Chart(name, f"A metric of {env}.", series(partial(_metric, env, name)))
             for env, name in list(named)[:_MOST_METRICS]
@@ -72,6 +69,12 @@ def time_charts(runs: Sequence[Run]) -> Iterator[Chart]:
             series.append(Series(f"{label} {duration(seconds)} ({seconds / (total or 1):.0%})", index, points))
         title = "Seconds a step" + (f": {run.name}" if len(runs) > 1 else "")
         yield Chart(title, "Start-up, evaluations and checkpoints are not in it.", series, kind="stack")
+    yield from _drawn(Chart("Tokens sampled", "In a step's batch.", _series(runs, "completion_tokens"), scale="count"))
+
+
+def _series(runs: Sequence[Run], measure: str | _Measure) -> list[Series]:
+    measure = attrgetter(measure) if isinstance(measure, str) else measure
+    return [Series(run.name, colour, _points(run, measure)) for colour, run in enumerate(runs)]
 
 
 def _points(run: Run, measure: _Measure) -> list[tuple[int, float, float]]:

@@ -118,7 +118,9 @@ def _scale(axes: Axes, chart: Chart) -> None:
     values = [value for series in chart.series for _, value, _ in series.points]
     if chart.scale == "log":
         axes.set_yscale("log")
-        axes.set_ylim(10.0 ** math.floor(math.log10(min(values)) - 0.1), 10.0 ** math.ceil(math.log10(max(values)) + 0.1))
+        axes.set_ylim(
+            10.0 ** math.floor(math.log10(min(values)) - 0.1), 10.0 ** math.ceil(math.log10(max(values)) + 0.1)
+        )
         axes.yaxis.set_major_locator(LogLocator(numticks=6))
         axes.yaxis.set_minor_locator(NullLocator())
     elif chart.scale != "any":

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
 from tokenwire.core import InputError
-from tokenwire.core._pages import content_policy
+from tokenwire.core._pages import BASE_STYLE, content_policy
 from tokenwire.report import _charts, _text, _tokens
 from tokenwire.report._draw import COLOURS, MOST_POINTS, Easel
 from tokenwire.report._recipes import settings
@@ -39,17 +40,8 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
 
 
 def _render(runs: list[Run]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("tokenwire.report"),
-        autoescape=True,
-        finalize=_text.visible,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {each.__name__: each for each in (_text.marked, _text.number, _text.duration, _text.as_text)}
-    templates.globals |= {"blocks": _text.blocks, "tokens": _tokens, "colours": COLOURS}
-    style = templates.get_template("style.css").render()
+    templates = _templates()
+    style = BASE_STYLE.read_text("utf-8") + templates.get_template("style.css").render()
     return templates.get_template("page.html").render(
         runs=runs,
         envs=list(dict.fromkeys(env for run in runs for env in run.envs)),
@@ -60,3 +52,18 @@ def _render(runs: list[Run]) -> str:
         style=Markup(style),
         policy=content_policy(style),
     )
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tokenwire.report"),
+        autoescape=True,
+        finalize=_text.visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {each.__name__: each for each in (_text.marked, _text.number, _text.duration, _text.as_text)}
+    templates.globals |= {"blocks": _text.blocks, "tokens": _tokens, "colours": COLOURS}
+    return templates

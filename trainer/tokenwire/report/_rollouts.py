@@ -111,7 +111,9 @@ def _extremes(rows: list[Rollout]) -> dict[str, Rollout]:
     found = {"highest reward": scored[-1], "lowest reward": scored[0]} if scored else {}
     if kept and not scored:
         found["no reward"] = kept[0]
-    return found | {"dropped": row for row in rows if row.dropped}
+    if len(kept) < len(rows):
+        found["dropped"] = next(row for row in rows if row.dropped)
+    return found
 
 
 def _spread(items: list[_Item], count: int) -> list[_Item]:

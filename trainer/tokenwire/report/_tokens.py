@@ -49,7 +49,11 @@ def gap(token: Token) -> float | None:
 
 def shades(token: Token) -> str:
     """CSS classes such as `teacher-down3`. The page's switch decides which of them colours the token."""
-    scales = (("advantage", token.advantage, ADVANTAGES), ("teacher", gap(token), NATS), ("surprise", token.logprob, NATS))
+    scales = (
+        ("advantage", token.advantage, ADVANTAGES),
+        ("teacher", gap(token), NATS),
+        ("surprise", token.logprob, NATS),
+    )
     classes = [
         f"{name}-{'up' if value > 0 else 'down'}{level}"
         for name, value, edges in scales

@@ -23,6 +23,7 @@ from tokenwire.core._render_api import (
 from tokenwire.services._app import create_service
 from tokenwire.services._loader import Loader
 from tokenwire.services.render._examples import add_examples
+from tokenwire.services.render._playground import add_playground
 from tokenwire.services.render._route import DirectPosts
 from tokenwire.services.render._service import RenderService
 
@@ -31,9 +32,10 @@ def create_app(model: str, renderer: RendererConfig | None = None, *, api_key: s
     """`model` is a hub name or a folder. Without `renderer`, the family is inferred from the chat template."""
     checked, today = None if renderer is None else parse_renderer(renderer), date.today()
     loader = Loader(lambda: RenderService(model, checked, today))
-    app = create_service("render", loader, CollectorRegistry(), api_key=api_key, bad_input_status=422)
+    app = create_service("render", loader, CollectorRegistry(), api_key=api_key, bad_input_status=422, open_paths=["/"])
     app.user_middleware.append(Middleware(DirectPosts, service=app))  # innermost: behind the key and the metrics
     add_examples(app, loader)
+    add_playground(app)
     loaded = Depends(loader.get)
 
     @app.post("/render", response_model=Rendered)

@@ -1,0 +1,39 @@
+"""The page at `/`. It holds nothing of the model's, so it needs no key: it asks for one, and calls the routes."""
+
+import json
+from functools import cache
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.responses import HTMLResponse
+from renderers import BaseRendererConfig
+
+from tokenwire.core._pages import BASE_STYLE, content_policy
+from tokenwire.core._renderer import RENDERER_FAMILIES
+
+_FILES = Path(__file__).with_name("playground")
+_SCRIPTS = ("dom.js", "editor.js", "tokens.js", "main.js")
+
+
+def add_playground(app: FastAPI) -> None:
+    @app.get("/", include_in_schema=False)
+    def playground() -> HTMLResponse:
+        page, policy = _page()
+        return HTMLResponse(page, headers={"Content-Security-Policy": f"{policy}; frame-ancestors 'none'"})
+
+
+@cache
+def _page() -> tuple[str, str]:
+    page, style, *scripts = ((_FILES / name).read_text("utf-8") for name in ("page.html", "style.css", *_SCRIPTS))
+    families = json.dumps({name: _options(config) for name, config in sorted(RENDERER_FAMILIES.items())})
+    style, script = BASE_STYLE.read_text("utf-8") + style, "\n".join(scripts)
+    filled = Template(page).substitute(style=style, script=script, families=families.replace("<", "\\u003c"))
+    return filled, content_policy(style, script)
+
+
+def _options(config: type[BaseRendererConfig]) -> dict[str, Any]:
+    """The JSON Schema of each."""
+    fields = config.model_json_schema()["properties"]
+    return {key: schema for key, schema in fields.items() if key != "name" and schema.get("type") != "null"}
