@@ -30,7 +30,7 @@ _HELP = {
     "reward": "The mean reward of the last batch.",
     "eval_reward": "The last held-out score.",
     "warning": "1 while the run shows this sign of trouble.",
-    "replicas": "Policy servers that are in sync.",
+    "replicas": "Policy servers that the run can use.",
     "pending_sequences": "Sequences asked of the policy and not yet received.",
     "seconds_total": "Time in steps, by phase.",
     "dropped_total": "Rollouts that were dropped.",
@@ -82,8 +82,9 @@ class TrainerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Runs in the server's thread."""
-        self.set("replicas", len(self._policy.in_sync))
-        self.set("pending_sequences", sum(replica.load for replica in self._policy.alive))
+        replicas = self._policy.alive
+        self.set("replicas", len(replicas))
+        self.set("pending_sequences", sum(replica.load for replica in replicas))
         values = self._values.copy()
         for name, text in _HELP.items():
             full = f"tokenwire_trainer_{name}"

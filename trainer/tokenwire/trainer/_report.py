@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from tokenwire.clients import Push
-from tokenwire.core._logs import say as say
+from tokenwire.core._logs import say
 from tokenwire.rollouts._results import Batch, Comparison, Evaluation
 from tokenwire.rollouts._summary import as_row, drop_line, score_lines
 from tokenwire.rollouts._trace import Trace

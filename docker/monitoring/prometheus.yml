@@ -1,0 +1,15 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [rules.yml]
+
+scrape_configs:
+  - job_name: render
+    static_configs: [{targets: ["render:8000"]}]
+  - job_name: policy
+    static_configs: [{targets: ["policy:8000"]}]
+  - job_name: teacher
+    static_configs: [{targets: ["teacher:8000"]}]
+  - job_name: trainer
+    static_configs: [{targets: ["trainer:9000"]}]
