@@ -42,6 +42,13 @@ async def test_client_takes_the_librarys_own_configs(url_of):
         )
 
 
+async def test_pieces_come_only_on_request_and_keep_a_split_character_whole(render_url):
+    async with RenderClient(render_url) as client:
+        ids = await client.tokenize("é<|im_end|>")
+        assert await client.pieces(ids) == ["", "é", "<|im_end|>"]
+    assert "pieces" not in httpx.post(f"{render_url}/detokenize", json={"token_ids": ids}).json()
+
+
 SDK_CALL = call(arguments='{"limit": 1}')
 SDK_REPLY = ChatCompletionMessage(role="assistant", content=None, tool_calls=[SDK_CALL], annotations=[]).model_dump()
 CALLING = assistant(tool_calls=[call(arguments={"limit": 1})])

@@ -13,6 +13,7 @@ from tests import vocabularies
 from tests.conversations import texts
 from tokenwire.services.render._guard import MARK, Guard
 from tokenwire.services.render._offsets import token_starts
+from tokenwire.services.render._spelling import spell
 from tokenwire.services.render._vocabulary import Vocabulary
 
 REAL = ["chatml", "qwen3", "llama-3", "gpt-oss"]
@@ -69,6 +70,21 @@ def test_offsets_from_byte_lengths_equal_the_references(vocabulary_of, family, p
     text = vocabulary.guard.text(plain) if guarded else plain
     starts = token_starts(vocabulary, text, vocabulary.encode(text))
     assert [len(text[:start].replace(MARK, "")) for start in starts] == vocabulary.reference_starts(text)
+
+
+@pytest.mark.parametrize("family", ["chatml", "qwen3"])
+@given(ids=st.lists(st.integers(0, 400) | st.integers(0, 49151) | st.just(151_900), max_size=8))
+def test_pieces_of_any_ids_join_to_their_text(vocabulary_of, family, ids):
+    """The first few hundred ids are single bytes, and Qwen3 has no text for the last."""
+    assert "".join(spell(vocabulary_of(family), ids)) == vocabulary_of(family).decode(ids)
+
+
+def test_character_in_fallback_bytes_is_in_its_last_token_and_spaces_are_kept(tmp_path):
+    words = ["▁one", "▁two", "<0xC3>", "<0xA9>"]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
+    core.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Metaspace()])
+    vocabulary = Vocabulary("fallback", vocabularies.save(core, tmp_path))
+    assert spell(vocabulary, [0, 2, 3, 1, 2]) == [" one", "", "é", " two", "\ufffd"]
 
 
 def test_words_and_whitespace_that_a_vocabulary_adds_are_not_guarded(pieces):

@@ -1,0 +1,195 @@
+"""The report on folders of every kind. tests/test_pages.py has it in a browser."""
+
+import html
+import json
+import re
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from tokenwire.core import InputError
+from tokenwire.report import write_report
+from tokenwire.report._charts import health_charts, reward_charts
+from tokenwire.report._draw import MOST_POINTS, Chart, Easel, Series
+from tokenwire.report._run import read_runs
+
+FORMAT_1 = Path(__file__).parents[1] / "formats/run-1"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Makes a run's folder from the rows of its logs."""
+
+    def folder(name="run", recipe=None, **logs):
+        (path := tmp_path / name).mkdir(parents=True)
+        (path / "run.json").write_text('{"format": 1, "id": "a"}')
+        (path / "recipe.json").write_text(json.dumps(recipe or {"model": "m", "steps": 9}))
+        for log, rows in logs.items():
+            (path / f"{log}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    return folder
+
+
+@pytest.fixture
+def words(monkeypatch):
+    """The text of a report, whose charts are not drawn, since that takes most of the time."""
+    monkeypatch.setattr(Easel, "draw", lambda *_, **__: "")
+
+    def words(*folders):
+        body = write_report(folders).read_text().partition("<main>")[2]
+        return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
+
+    return words
+
+
+def step(number, reward=0.5, env="e", **more):
+    return {"step": number, "reward": reward, "envs": {env: {"reward": reward}}, "loss": 0.1, **more}
+
+
+def rollout(number, question, reply, reward=None, split="train", **more):
+    prompt, said = [{"role": "user", "content": question}], {"content": reply}
+    return {"step": number, "split": split, "env": "e", "prompt": prompt, "completion": said, "reward": reward, **more}
+
+
+def test_folder_of_format_1_is_reported_and_left_as_it_is(words, tmp_path):
+    out = shutil.copytree(FORMAT_1, tmp_path / "old")
+    text = words(out)
+    assert "old finished, 2 steps" in text
+    assert "Training reward 5.25 → 7.00" in text
+    assert "recorded none in tokens.jsonl" in text
+    assert {path.name for path in out.iterdir()} - {path.name for path in FORMAT_1.iterdir()} == {"report.html"}
+
+
+def test_run_that_has_only_begun_says_so(words, folder):
+    path = folder()
+    assert "unfinished, 0 of 9 steps m Nothing has been evaluated or trained yet" in words(path)
+    (path / "recipe.json").unlink()
+    assert "0 of ? steps" in words(path)
+
+
+def test_killed_run_loses_only_its_torn_lines_and_says_so(words, folder):
+    path = folder(
+        metrics=[step(1, 0.25), step(2, 0.75)], warnings=[{"step": 2, "kind": "flat", "message": "All flat."}]
+    )
+    with (path / "metrics.jsonl").open("ab") as file:
+        file.write(b'[]\n{"step": 3, "envs": {"\xc3')
+    text = words(path)
+    assert "unfinished, 2 of 9 steps" in text
+    assert "0.25 → 0.75" in text
+    assert "metrics.jsonl has 2 torn or damaged lines" in text
+    assert "Step 2. All flat." in text
+
+
+def test_null_and_nan_are_not_shown_as_zero(words, folder):
+    scores = [{"step": 0, "env": "e", "reward": None, "stderr": None}]
+    path = folder(
+        metrics=[step(1, None, loss=float("nan")), step(2, None)], eval=scores, samples=[rollout(1, "Q", "A")]
+    )
+    assert "e has given no rewards" in (text := words(path))
+    assert "no reward step 1 user Q assistant A" in text
+    assert [chart.series[0].points for chart in health_charts(read_runs([path]))] == [[(2, 0.1, 0)]]
+
+
+def test_error_of_the_training_reward_is_over_groups_and_leaves_out_what_was_dropped(folder):
+    rewards = [(0, 0, 0.0), (0, 0, 0.0), (1, 1, 0.0), (1, 1, 0.0), (2, 9, None)]
+    samples = [rollout(1, "Q", "A", reward, group=group, advantage=advantage) for group, reward, advantage in rewards]
+    scores = [{"step": 0, "env": "e", "reward": 0.3, "stderr": 0.05, "baseline": 0.1}]
+    held_out, training = reward_charts(read_runs([folder(metrics=[step(1)], samples=samples, eval=scores)]), "e")
+    assert training.series[0].points == [(1, 0.5, pytest.approx(0.5))]
+    assert (held_out.series[0].points, held_out.baseline) == ([(0, 0.3, 0.05)], 0.1)
+
+
+def test_held_out_rollouts_are_paired_by_task_and_a_regression_is_shown(words, folder):
+    before = [rollout(0, task, f"old-{task}", reward, "eval") for task, reward in (("a", 0), ("b", 1), ("c", 0))]
+    after = [rollout(5, task, f"new-{task}", reward, "eval") for task, reward in (("b", 0), ("c", 1))]
+    text = words(folder(metrics=[step(5)], samples=[*before, rollout(2, "b", "between", 1, "eval"), *after]))
+    assert "Of 2: better 1, worse 1." in text
+    assert "worse before training reward 1.00 user b assistant old-b step 5 reward 0.00 user b assistant new-b" in text
+    assert "between" not in text
+
+
+def test_whole_prompt_is_shown_with_its_turns_tools_and_unprintable_characters(words, folder):
+    prompt = [
+        {"role": "user", "content": [{"type": "text", "text": "long " * 5000 + "end\ud800\x00"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]},
+        {"role": "tool", "content": "2"},
+    ]
+    said = {"reasoning_content": "Hm.", "tool_calls": [{"name": None, "status": "invalid_json", "raw": "{oops"}]}
+    lost = {"completion": None, "dropped": {"cause": "timeout", "detail": "Too slow."}}
+    samples = [rollout(1, "", "", 1, prompt=prompt, completion=said, tools=["add"]), rollout(1, "Q", "") | lost]
+    text = words(folder(metrics=[step(1)], samples=samples))
+    assert "long " * 5000 + r'end \ud800 \x00 assistant add({"a": 1}) tool 2 assistant Hm. invalid_json {oops' in text
+    assert "user Q dropped timeout: Too slow." in text
+
+
+def test_token_view_shades_by_the_teachers_disagreement_and_tells_what_was_left_out(words, folder):
+    tokens = [
+        {"position": 0, "id": 7, "text": "Hi"},
+        {"position": 50, "id": 8, "text": "yes", "trained": True, "logprob": -1.0, "teacher_logprob": -0.3},
+        {"position": 51, "id": 9, "text": "no", "trained": True, "logprob": -0.01, "teacher_logprob": -3.0},
+    ]
+    view = {"step": 1, "env": "e", "length": 52, "loss_tokens": 2, "parts": [{"role": "assistant", "tokens": tokens}]}
+    text = words(path := folder(metrics=[step(1)], tokens=[view]))
+    assert "2 of 52 tokens trained assistant Hi 49 tokens were not recorded yes no" in text
+    assert "teacher's no 0.99 0.0498 yes 0.368 0.741" in text
+    shades = re.findall(r'class="token (teacher-\w+)[^>]*>(\w+)', (path / "report.html").read_text())
+    assert set(shades) == {("teacher-up2", "yes"), ("teacher-down4", "no")}
+
+
+def test_runs_are_compared_by_environment_with_only_the_keys_that_differ_on_top(words, folder):
+    recipe = {"model": "m", "optim": {"lr": 1e-5}, "lora": None, "env": [{"type": "e"}]}
+    other = recipe | {"optim": {"lr": 0.1}, "lora": {"rank": 8}, "env": [{"type": "e"}, {"type": "f"}]}
+    paths = [folder("a/run", recipe, metrics=[step(1)]), folder("b/run", other, metrics=[step(1), step(2, env="f")])]
+    text = words(*paths, paths[0])
+    assert "2 runs compared" in text
+    assert 'key a/run b/run optim.lr 1e-05 0.1 env.1.type not set "f" lora.rank not set 8 Reward' in text
+    (chart,) = reward_charts(read_runs(paths), "f")
+    assert [(series.label, series.colour) for series in chart.series if series.points] == [("b/run", 1)]
+
+
+def test_memory_does_not_grow_with_the_samples(folder):
+    path = folder(metrics=[step(1)], samples=(rollout(number, "x" * 100_000, "A", 1) for number in range(300)))
+    tracemalloc.start()
+    read_runs([path])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (path / "samples.jsonl").stat().st_size / 10
+
+
+def test_long_run_is_thinned_without_losing_its_one_spike():
+    points = [(number, 50.0 if number == 7777 else number % 2, 0.0) for number in range(20_000)]
+    svg = Easel().draw(Chart("", "", [Series("", 0, points)], peaks=True))
+    assert ">40</text>" in svg  # a tick that a mean over 50 steps would not reach
+    assert svg.count(" L ") < 2 * MOST_POINTS
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("run.json", '{"format": 2, "id": "a"}', "has format 2"),
+        ("run.json", "{", "run.json is damaged"),
+        ("recipe.json", "3", "recipe.json is damaged"),
+    ],
+)
+def test_folder_that_cannot_be_understood_is_refused(folder, file, text, message):
+    ((path := folder()) / file).write_text(text)
+    with pytest.raises(InputError, match=message):
+        write_report([path])
+
+
+def test_wrong_paths_are_refused_and_nothing_is_overwritten(folder, tmp_path):
+    path = folder()
+    for folders, out, message in [
+        ([], None, "at least one"),
+        ([tmp_path / "absent"], None, "absent is not a folder"),
+        ([tmp_path], None, "It holds runs, such as .*run"),
+        ([path], path / "run.json", "does not replace it"),
+        ([path], path / "run.json/page.html", "cannot be written"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            write_report(folders, out)
+    assert write_report([path], tmp_path) == tmp_path / "report.html"
+    assert write_report([path], tmp_path / "new/page.html").is_file()
