@@ -129,6 +129,10 @@ class InferenceClient:
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return await self._render.detokenize(token_ids)
 
+    async def pieces(self, token_ids: Sequence[int]) -> list[str]:
+        """Each token's text. A character that takes several tokens is in the last of them."""
+        return await self._render.pieces(token_ids)
+
     async def bridge(
         self,
         completion: Completion,

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tokenwire.core import InputError, Message, ParsedMessage
@@ -137,6 +137,10 @@ class Episode:
         )
         self.traces.append(trace)
         return Agent(trace, len(self.traces) - 1, toolbox, self._sampler, self._clock)
+
+    def untimed(self) -> AbstractContextManager[None]:
+        """Stops the clock of `timeout`, as for the wait in a queue."""
+        return self._clock.paused()
 
 
 def _as_messages(said: Said) -> list[Message]:

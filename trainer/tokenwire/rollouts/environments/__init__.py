@@ -9,9 +9,20 @@ from tokenwire.rollouts.environments._alphabet_sort import AlphabetSortConfig
 from tokenwire.rollouts.environments._base import EnvironmentConfig
 from tokenwire.rollouts.environments._calculator import CalculatorConfig
 from tokenwire.rollouts.environments._dataset import DatasetConfig
+from tokenwire.rollouts.environments._gym import ReasoningGymConfig
 from tokenwire.rollouts.environments._nim import NimConfig
 from tokenwire.rollouts.environments._propose_reverse import ProposeReverseConfig
 from tokenwire.rollouts.environments._reverse import ReverseConfig
+from tokenwire.rollouts.environments._verifiers import VerifiersConfig
 
-_BUILT_IN = (DatasetConfig, ReverseConfig, AlphabetSortConfig, CalculatorConfig, NimConfig, ProposeReverseConfig)
+_BUILT_IN = (
+    DatasetConfig,
+    ReverseConfig,
+    AlphabetSortConfig,
+    CalculatorConfig,
+    NimConfig,
+    ProposeReverseConfig,
+    VerifiersConfig,
+    ReasoningGymConfig,
+)
 AnyEnvironment = Annotated[EnvironmentConfig, kind_of(EnvironmentConfig, *_BUILT_IN), SerializeAsAny()]

@@ -1,10 +1,7 @@
 """From a dataset's rows to tasks for training and for evaluation."""
 
-import hashlib
-import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,9 +12,9 @@ from tokenwire.core import InputError
 from tokenwire.core._validation import StrictModel, refuse
 from tokenwire.rollouts._trace import Task
 from tokenwire.rollouts.data import SUFFIXES, Row, Table, column_key, read_file, read_hub, read_prompt
+from tokenwire.rollouts.environments._split import hold_out, prompt_digest
 
 log = logging.getLogger(__name__)
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 256
 
 
 class RowsConfig(StrictModel):
@@ -64,15 +61,15 @@ def read_tasks(config: RowsConfig) -> Rows:
         tables.append(_read(config, config.eval_path or config.path, config.eval_split or "test"))
     train, *given = (_tasks(config, table) for table in tables)
     if given:
-        held_out = given[0] if config.eval_size is None else sorted(given[0], key=_fingerprint)[: config.eval_size]
-        trained = set(map(_fingerprint, train))
-        if leaked := [task for task in held_out if _fingerprint(task) in trained]:
+        held_out = given[0] if config.eval_size is None else sorted(given[0], key=prompt_digest)[: config.eval_size]
+        trained = set(map(prompt_digest, train))
+        if leaked := [task for task in held_out if prompt_digest(task) in trained]:
             log.warning(
                 "warning: %d of %d held-out prompts are also trained on, such as %s.",
                 *(len(leaked), len(held_out), leaked[0].origin),
             )
     else:
-        train, held_out = _hold_out(train, config.eval_size, tables[0].name)
+        train, held_out = hold_out(train, config.eval_size, tables[0].name, "eval_path")
     lacking = (
         f"{table.name} has no column {config.answer_column!r}. It has: {', '.join(table.columns)}."
         for table in tables
@@ -119,24 +116,3 @@ def _tasks(config: RowsConfig, table: Table) -> list[RowTask]:
         )
 
     return list(map(task, table.rows))
-
-
-def _hold_out(tasks: Sequence[RowTask], size: int | None, name: str) -> tuple[list[RowTask], list[RowTask]]:
-    """By the hash of the prompt, so that neither the seed nor the order of rows matters, and repeats stay together."""
-    prints = list(map(_fingerprint, tasks))
-    distinct = dict(zip(reversed(prints), reversed(tasks), strict=True))
-    if size is None:
-        size = min(max(round(_HELD_OUT_SHARE * len(distinct)), 1), _MOST_HELD_OUT)
-    if size >= len(distinct):
-        raise InputError(
-            f"{name} has {len(distinct)} distinct prompts, and holding out {size} leaves none to train on. "
-            "Set eval_path, or a lower eval_size.",
-            param="eval_size",
-        )
-    chosen = {key: distinct[key] for key in sorted(distinct)[:size]}
-    return [task for task, key in zip(tasks, prints, strict=True) if key not in chosen], list(chosen.values())
-
-
-def _fingerprint(task: Task) -> bytes:
-    said = [message for message in task.prompt if message["role"] != "system"]
-    return hashlib.sha256(json.dumps(said, sort_keys=True, default=str).encode()).digest()
