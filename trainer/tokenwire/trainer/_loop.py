@@ -21,6 +21,7 @@ from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._learner import Learner
 from tokenwire.trainer._readback import ReadBack
 from tokenwire.trainer._report import Reporter
+from tokenwire.trainer._token_views import record_token_views
 
 
 @dataclass(kw_only=True)
@@ -43,6 +44,7 @@ class Loop:
             await self._begin()
             async for batch in batches:
                 await self._learn(batch)
+                await record_token_views(self.folder, self.rollouts, batch)
                 if self._evaluation_is_due:  # before the checkpoint, which keeps only the logs that it has seen
                     self.report.evaluations(await evaluate(self.rollouts, self.step))
                 if self._at_multiple_of(self.recipe.checkpoint.every):
