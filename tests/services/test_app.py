@@ -1,16 +1,21 @@
+import asyncio
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from prometheus_client import CollectorRegistry
+from prometheus_client.parser import text_string_to_metric_families as parse_metrics
 
-from tests.support import serving
-from tokenwire.clients import RenderClient
+from tests.support import serving, tiny_module
+from tokenwire.clients import RenderClient, WeightsClient
 from tokenwire.core import ServiceError
+from tokenwire.models._causal import CausalModel
 from tokenwire.services import embedded, render
 from tokenwire.services._app import create_service
 from tokenwire.services._loader import Loader
+from tokenwire.services.embedded._engine import Engine
 
 
 def test_service_is_live_while_it_loads_and_an_early_request_is_not_lost():
@@ -59,3 +64,64 @@ def test_unknown_route_has_the_error_shape_and_no_metric_label_of_its_own(render
     metrics = httpx.get(f"{render_url}/metrics").text
     assert 'route="/config",status="200"' in metrics
     assert "nowhere" not in metrics
+
+
+def metric(url, name, **labels):
+    samples = [each for family in parse_metrics(httpx.get(f"{url}/metrics").text) for each in family.samples]
+    return sum(each.value for each in samples if (each.name, each.labels) == (f"tokenwire_{name}", labels))
+
+
+def test_request_id_is_echoed_also_by_a_refusal_and_a_failure():
+    app = create_service("s", Loader(dict), CollectorRegistry(), api_key="key", bad_input_status=400, open_paths=["/"])
+    app.get("/")(lambda: 1 / 0)
+    with serving(app) as url:
+        replies = [httpx.get(url + path, headers={"X-Request-Id": "a.1-b"}) for path in ("/health", "/docs", "/")]
+    assert [(each.status_code, each.headers["x-request-id"]) for each in replies] == [
+        (status, "a.1-b") for status in (200, 401, 500)
+    ]
+
+
+@pytest.mark.parametrize("given", [None, b"", b"x" * 129, b'a" "level": "error', "é".encode()])
+def test_request_id_that_is_missing_or_unfit_for_a_log_is_replaced(render_url, given):
+    with httpx.Client(headers={} if given is None else {"X-Request-Id": given}) as http:
+        first, second = (http.post(f"{render_url}/tokenize", json={"text": "a"}) for _ in range(2))
+    assert first.status_code == 200
+    assert re.fullmatch("[0-9a-f]{16}", first.headers["x-request-id"])
+    assert first.headers["x-request-id"] != second.headers["x-request-id"]
+
+
+def test_render_service_counts_the_tokens_that_it_gives(render_url):
+    before, chat = metric(render_url, "tokens_total", kind="rendered"), {"messages": [{"role": "user", "content": "a"}]}
+    ids = httpx.post(f"{render_url}/render", json=chat).json()["token_ids"]
+    httpx.post(f"{render_url}/render/batch", json={"conversations": [chat, chat]}).raise_for_status()
+    assert metric(render_url, "tokens_total", kind="rendered") - before == 3 * len(ids)
+    assert metric(render_url, "requests_in_flight") == 1
+
+
+def test_policy_counts_tokens_and_the_sequences_that_are_pending(policy_url, monkeypatch):
+    async def generate(self, request, real=Engine.generate):
+        pending.append(await asyncio.to_thread(metric, policy_url, "pending_sequences"))
+        return await real(self, request)
+
+    pending, params = [], {"n": 3, "max_tokens": 5, "ignore_eos": True}
+    monkeypatch.setattr(Engine, "generate", generate)
+    for ids in ([1, 2], [10**6]):  # the second is refused
+        httpx.post(f"{policy_url}/inference/v1/generate", json={"token_ids": ids, "sampling_params": params})
+    assert [metric(policy_url, "tokens_total", kind=kind) for kind in ("prompt", "completion")] == [2, 15]
+    assert (pending, metric(policy_url, "pending_sequences")) == ([3, 3], 0)
+
+
+async def test_weight_version_is_one_series_and_is_that_of_the_run_which_holds_the_server(policy_url):
+    def versions():
+        return re.findall(r"^tokenwire_weight_version(.*)", httpx.get(f"{policy_url}/metrics").text, re.M)
+
+    assert versions() == ['{run=""} -1.0']
+    async with WeightsClient(policy_url) as policy:
+        await policy.claim("a")
+        push = await policy.push(CausalModel(tiny_module()).weights(), version="a:7")
+        assert versions() == ['{run="a"} 7.0']
+        await policy.release("a")
+        await policy.claim("b")
+        assert versions() == ['{run="b"} -1.0']
+    assert metric(policy_url, "push_bytes_total") == push.bytes
+    assert [metric(policy_url, "push_seconds_count", phase=phase) for phase in ("receive", "load")] == [1, 1]
