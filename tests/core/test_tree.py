@@ -41,6 +41,12 @@ def test_cutting_loses_nothing_and_fills_each_tree_up_to_the_budget(sequences, b
     groups = cut_to_budget(sequences, budget)
     assert sorted(index for group in groups for index in group) == list(range(len(sequences)))
     for group, following in zip(groups, [*groups[1:], None], strict=True):
-        limit = max(budget, len(sequences[group[0]]) + budget // 2)
-        assert distinct_prefixes([sequences[i] for i in group]) <= limit
-        assert following is None or distinct_prefixes([sequences[i] for i in [*group, following[0]]]) > limit
+        own = [sequences[i] for i in group]
+        assert distinct_prefixes(own) <= max(budget, len(own[0]) + max(budget // 2, *map(len, own)))
+        if following:
+            assert distinct_prefixes([*own, sequences[following[0]]]) > max(budget, len(own[0]) + budget // 2)
+
+
+def test_long_prompt_is_not_run_for_each_reply():
+    sequences = [[0] * 8000 + [reply] * 1000 for reply in range(1, 17)]
+    assert [len(group) for group in cut_to_budget(sequences, 1024)] == [9, 7]
