@@ -4,8 +4,8 @@ import pytest
 
 from tokenwire.api import _plans
 from tokenwire.api._placement import place
-from tokenwire.cli._machine import fit_torch
 from tokenwire.recipe import load_recipe
+from tokenwire.services._machine import fit_torch
 
 
 @pytest.mark.parametrize(

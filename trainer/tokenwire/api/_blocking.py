@@ -24,8 +24,12 @@ class BlockingLoop:
         """If a signal's handler raises, as Ctrl-C's does, `work` is cancelled and cleans up before that is raised."""
         loop = self._runner.get_loop()
         task = loop.create_task(work)
-        with _interruption_deferred(lambda: loop.call_soon_threadsafe(task.cancel)):
-            return self._call(lambda: loop.run_until_complete(task))
+        try:
+            with _interruption_deferred(lambda: loop.call_soon_threadsafe(task.cancel)):
+                return self._call(lambda: loop.run_until_complete(task))
+        finally:
+            if task.done() and not task.cancelled():
+                task.exception()  # or asyncio logs a second signal's as never retrieved
 
     def close(self) -> None:
         try:

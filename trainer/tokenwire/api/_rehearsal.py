@@ -34,7 +34,12 @@ class _Script:
         self._turns += 1
         if self._turns > _MOST_TURNS:
             raise DroppedError("endless", f"It has not ended after {_MOST_TURNS} such replies.")
-        return [self._completion(prompt_ids, reply) for reply in self._replies[: sampling.n]]
+        # A later turn's prompt goes on from the episode's first reply, and a first turn's seed counts the episodes.
+        said = [n for n, ids in enumerate(map(self._encode, self._replies)) if prompt_ids[1 : 1 + len(ids)] == ids]
+        first = said[-1] if said else sampling.seed or 0
+        return [
+            self._completion(prompt_ids, self._replies[(first + n) % len(self._replies)]) for n in range(sampling.n)
+        ]
 
     def _completion(self, prompt_ids: list[int], reply: str) -> Completion:
         ids = self._encode(reply)

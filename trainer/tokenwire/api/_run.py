@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from tokenwire.api._plans import fetch_weights, plan_services, require_services
 from tokenwire.api._report import report_at_end
 from tokenwire.api._session import Session
-from tokenwire.cli._machine import fit_torch
 from tokenwire.core import InputError
 from tokenwire.core._logs import say
 from tokenwire.recipe import load_recipe
 from tokenwire.recipe._reader import Overrides, RecipeSource, name_of
+from tokenwire.services._machine import fit_torch
 
 if TYPE_CHECKING:
     from tokenwire.trainer._ranks import Ranks

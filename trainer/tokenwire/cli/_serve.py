@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenwire.cli._machine import fit_torch
 from tokenwire.cli._recipe_option import RecipeOption
+from tokenwire.services._machine import fit_torch
 from tokenwire.services._supervised import SUPERVISED_VARIABLE
 
 if TYPE_CHECKING:

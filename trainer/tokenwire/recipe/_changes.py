@@ -11,7 +11,7 @@ from tokenwire.recipe._recipe import Recipe
 # Where and how fast things run. A dataset may move, since its prompts are compared with the checkpoint's.
 _FREE = re.compile(
     r"(render|policy|trainer|checkpoint|eval|monitor)\..*|max_off_policy_steps|batch\.micro_batch_tokens"
-    r"|env\.\d+\.(timeout|reward_timeout|path)|.*\.teacher\.(?!name$).*"
+    r"|env\.\d+\.(timeout|reward_timeout|concurrency|path)|.*\.teacher\.(?!name$).*"
 )
 
 

@@ -84,9 +84,9 @@ def _chosen(key: Key, table: dict[str, Any]) -> type[BaseModel]:
 
 def _entry(key: Key, given: Any) -> Iterator[str]:
     if given is not None:
-        yield from _line(f"{key.name} = {_toml(given)}", key)
+        yield from _line(f"{key.name} = {as_toml(given)}", key)
     elif (shown := _EXAMPLES.get(key.dotted, key.default)) is not None:
-        yield from _line(f"# {key.name} = {_toml(shown)}", key)
+        yield from _line(f"# {key.name} = {as_toml(shown)}", key)
 
 
 def _line(text: str, key: Key) -> Iterator[str]:
@@ -102,9 +102,9 @@ def _line(text: str, key: Key) -> Iterator[str]:
         text = ""
 
 
-def _toml(value: Any) -> str:
+def as_toml(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{key} = {as_toml(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
+        return f"[{', '.join(map(as_toml, value))}]"
     return json.dumps(value, ensure_ascii=False).replace("e-0", "e-") if isinstance(value, float) else json.dumps(value)

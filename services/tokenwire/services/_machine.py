@@ -10,7 +10,7 @@ _VARIABLE = "OMP_NUM_THREADS"
 
 def fit_torch(sharers: int = 1, quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:
     """For `sharers` processes that compute at once. Call it before torch is imported. The user's setting wins."""
-    # Each step allocates its gradients and activations anew, and huge pages spare most of those page faults.
+    # Each step allocates its activations anew, and huge pages spare most of those page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = present
