@@ -1,0 +1,113 @@
+"""Spreads a recipe over the containers, as `tokenwire run` spreads it over processes."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel
+
+from tokenwire.api._plans import Plan, fetch_weights, plan_services, require_services
+from tokenwire.cli._compose._plans import KEY_FILE, PORT, ContainerPlan, Role, replace_file, write_plans
+from tokenwire.core import InputError
+from tokenwire.core._access import API_KEY_VARIABLE, resolve_key
+from tokenwire.core._logs import say
+from tokenwire.recipe import Recipe, load_recipe
+from tokenwire.recipe._changes import check_resumable
+from tokenwire.rollouts import FrozenModelConfig
+from tokenwire.services._hardware import gpus
+
+_GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_MONITOR = {"host": "0.0.0.0", "port": 9000}
+_STARTED = {"engine": "auto", "dtype": "auto", "vllm_flags": []}  # these have gone into a server's arguments
+
+
+def prepare_run(source: str, overrides: list[str], out: Path | None, state: Path) -> None:
+    """The working directory is the user's FOLDER."""
+    with _advice("A container sees only FOLDER, which is the checkout by default. Give paths relative to it."):
+        recipe = load_recipe(source, overrides)
+        replay = any(each.replays for each in recipe.sources())
+    teachers = [each for each in recipe.teachers if not each.base_url]
+    if len(teachers) > 1:
+        names = " and ".join(each.name for each in teachers)
+        raise InputError(f"There is one teacher container, for {names}. Give all but one a base_url.")
+    if present := gpus():  # there is one policy container too
+        os.environ[_GPU_VARIABLE] = ",".join(present[: 2 + len(teachers)])
+    servers = plan_services(recipe, replay=replay)
+    connected = _connected(recipe, teachers, apart=servers.apart)
+    out = out or Path("runs", Path(source).stem)
+    _check_out(out, connected)
+    os.environ[API_KEY_VARIABLE] = resolve_key() or _own_key(state / KEY_FILE)
+    require_services(connected, "A run")
+    fetch_weights(recipe)
+
+    text = connected.model_dump_json(indent=2)
+    resolved = state / f"recipe-{xxhash.xxh3_64_hexdigest(text.encode())}.json"  # so that another is another plan
+    replace_file(resolved, text)
+    trainer = ContainerPlan(
+        arguments=["train", str(resolved), f"--out={out}", "--resume"],
+        environment={_GPU_VARIABLE: os.environ[_GPU_VARIABLE].partition(",")[0]} if present else {},
+    )
+    own = {Role.RENDER: servers.render, Role.POLICY: servers.policies, Role.TEACHER: servers.teachers}
+    write_plans({role: _serving(plans) for role, plans in own.items()} | {Role.TRAINER: trainer}, state)
+    say(f"the run's folder is {out}")
+
+
+def _serving(plans: list[Plan]) -> ContainerPlan:
+    if not plans:
+        return ContainerPlan(arguments=[], environment={})
+    (((role, *options), environment),) = plans
+    return ContainerPlan(arguments=["serve", role, "--host=0.0.0.0", *options], environment=environment)
+
+
+def _connected(recipe: Recipe, teachers: list[FrozenModelConfig], *, apart: bool) -> Recipe:
+    """With a container's URL for each service that has none."""
+    own = [each.key for each in teachers]
+
+    def point(value: Any) -> Any:
+        if isinstance(value, FrozenModelConfig) and value.key in own:
+            return value.model_copy(update=_STARTED | {"base_url": _url(Role.TEACHER), "api_key_var": API_KEY_VARIABLE})
+        if isinstance(value, BaseModel):  # an algorithm of the user's may keep its teacher under any key
+            return value.model_copy(update={key: new for key, each in value if (new := point(each)) != each})
+        return [point(each) for each in value] if isinstance(value, list) else value
+
+    changes = {
+        "render": recipe.render.model_copy(update={"url": recipe.render.url or _url(Role.RENDER)}),
+        "policy": recipe.policy.model_copy(update=_STARTED | {"urls": recipe.policy.urls or [_url(Role.POLICY)]}),
+        "monitor": recipe.monitor.model_copy(update=_MONITOR if recipe.monitor.port is None else {}),
+        "max_off_policy_steps": int(apart) if recipe.max_off_policy_steps is None else recipe.max_off_policy_steps,
+    }
+    connected: Recipe = point(recipe).model_copy(update=changes)
+    return connected
+
+
+def _url(role: Role) -> str:
+    return f"http://{role}:{PORT}"
+
+
+def _check_out(out: Path, recipe: Recipe) -> None:
+    """The trainer would refuse the same, but only once the servers have loaded."""
+    if not out.resolve().is_relative_to(Path.cwd()):
+        raise InputError(f"--out {out} is outside FOLDER, so the results would end with their container.")
+    if (out / "metrics.jsonl").exists():
+        with _advice(f'That is the run in {out}. For a new one, name its folder: ARGS="--out runs/NAME".'):
+            check_resumable(load_recipe(out / "recipe.json"), recipe)
+
+
+def _own_key(path: Path) -> str:
+    if not path.exists():
+        replace_file(path, secrets.token_urlsafe())
+    say(f"to see the services' key: docker compose exec -T render cat {path}")
+    return path.read_text()
+
+
+@contextmanager
+def _advice(note: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.add_note(note)
+        raise
