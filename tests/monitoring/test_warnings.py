@@ -28,42 +28,47 @@ def group(rewards, texts=None, *, best=1.0, cut=0, prompt=None, by_policy=True):
         for index, reward in enumerate(rewards)
     ]
     solved = best is not None and set(rewards) == {best}
-    return SimpleNamespace(env="e", traces=traces, failed=False, flat=len(set(rewards)) == 1, solved=solved)
+    return SimpleNamespace(env="e", traces=traces, failed=False, flat=len(set(rewards)) == 1, solved=solved, best=best)
 
 
 def play(makers, symptoms=None, *, size=8, first=1):
     """A step for each function, which makes the step's group with a given number."""
-    symptoms = symptoms or Symptoms([], [])
     for step, make in enumerate(makers, first):
         groups = [make(index) for index in range(size)]
+        symptoms = symptoms or Symptoms({"e": groups[-1].best}, [], [])
         traces = [trace for each in groups for trace in each.traces]
         row = {"step": step, "envs": {"e": {"reward": mean_reward(traces)}}}
         symptoms.step(SimpleNamespace(groups=groups, traces=traces), row)
     return symptoms
 
 
-def learning(_):
-    return group([0, 1], "ab")
+def learning(_, best=1.0):
+    return group([0, 1], "ab", best=best)
+
+
+def unbounded(_):
+    return learning(_, best=None)
 
 
 CASES = {
     "all wrong in different ways": ([lambda _: group([0, 0], "ab")] * 3, {"flat": "give partial credit"}),
     "half solved and stuck": ([lambda i: group([i % 2] * 2)] * 3, {"flat": "raise sampling.temperature"}),
     "a reward that is always 0.35": ([lambda _: group([0.35] * 3, best=None)] * 3, {"flat": "all 24 groups"}),
-    "fallen from a better reward": ([learning, *[lambda _: group([0.2] * 2, best=None)] * 3], {"flat": "3 steps"}),
+    "fallen from a better reward": ([unbounded, *[lambda _: group([0.2] * 2, best=None)] * 3], {"flat": "3 steps"}),
+    "risen to less than the best": ([learning, *[lambda _: group([0.7] * 3)] * 3], {"flat": "all alike"}),
     "mostly cut off": ([lambda _: group([0, 0, 1], cut=2)] * 3, {"truncated": "67%"}),
     "one reply that is sometimes right": (
         [learning, *[lambda i: group([0, i == 0], ["\x1byes"] * 2)] * 3],
         {"collapse": r"100% of the replies to 24 prompts were '\x1byes'"},
     ),
     "one reply that games the reward": (
-        [learning, *[lambda _: group([2, 2], "!!", best=None)] * 3],
-        {"collapse": "earns a reward that it should not", "flat": "all alike"},
+        [unbounded, *[lambda _: group([2, 2], "!!", best=None)] * 3],
+        {"collapse": "mend the reward", "flat": "all alike"},
     ),
     "learning": ([learning] * 9, {}),
     "two flat steps by chance": ([learning, *[lambda _: group([0, 0])] * 2] * 3, {}),
     "solved but for a few prompts": ([lambda i: group([i > 0] * 2)] * 9, {}),
-    "solved, with a best reward that is not known": ([learning, *[lambda _: group([0.7] * 3, best=None)] * 9], {}),
+    "solved, with a best reward that is not known": ([unbounded, *[lambda _: group([0.7] * 3, best=None)] * 9], {}),
     "solved by one token that is cut off": ([lambda _: group([1, 1], "aa", cut=2)] * 9, {}),
     "one prompt, and so one reply": ([lambda _: group([0, 1], prompt="the only one")] * 9, {}),
     "recovered": ([*[lambda _: group([0, 0], "aa", cut=2)] * 3, *[learning] * 3], {}),
@@ -99,7 +104,7 @@ def test_held_out_score_that_falls_while_the_reward_rises(rewards, score, by_pol
     # As after a resume: the first evaluation and two steps come from the folder.
     before = [{"step": step, "envs": {"e": {"reward": each}}} for step, each in enumerate(rewards[:2], 1)]
     steps = [lambda _, each=each: group([each], by_policy=by_policy) for each in rewards[2:]]
-    symptoms = play(steps, Symptoms(before, [scored(0, 0.6)]), first=3)
+    symptoms = play(steps, Symptoms({"e": 1.0}, before, [scored(0, 0.6)]), first=3)
     symptoms.evaluation(scored(4, score))
     message = symptoms.present["e"].get("overfit", "")
     assert ("risen from 0.25 to 0.85 while its held-out score has fallen from 0.60 to 0.30" in message) == warned

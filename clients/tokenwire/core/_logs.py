@@ -29,7 +29,7 @@ def start_logs(service: str, stream: TextIO) -> None:
         raise InputError(f"{LOG_FORMAT_VARIABLE} cannot be {chosen!r:.60}. Choose from: text, json.")
     log.setLevel(logging.INFO)
     if chosen == "text":
-        logging.basicConfig(format="%(message)s", stream=stream)
+        log.addHandler(logging.StreamHandler(stream))
         return
     _relay_output(service)
     handler = logging.StreamHandler(sys.stdout)

@@ -1,7 +1,7 @@
-"""Passes a run's figures to all that `[monitor]` names, and raises its warnings. None of this can end a run."""
+"""Passes a run's figures to all that `[monitor]` names, and gives its warnings."""
 
 from asyncio import to_thread
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 from tokenwire.clients import PolicyPool
@@ -9,6 +9,7 @@ from tokenwire.core import InputError
 from tokenwire.core._logs import say
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._results import Batch
+from tokenwire.rollouts._source import Source
 from tokenwire.rollouts._summary import printable
 from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._prometheus import TrainerMetrics
@@ -28,9 +29,10 @@ class Monitor:
         self._sinks: dict[str, Sink] = {}
         self._step = 0
 
-    async def begin(self, step: int) -> None:
+    async def begin(self, step: int, sources: Sequence[Source]) -> None:
         self._step, evaluations = step, self._folder.read("eval.jsonl")
-        self._symptoms = Symptoms(self._folder.read("metrics.jsonl"), evaluations)
+        best_rewards = {source.name: source.environment.best_reward for source in sources}
+        self._symptoms = Symptoms(best_rewards, self._folder.read("metrics.jsonl"), evaluations)
         self._warned = {(row["kind"], row.get("env")): row["step"] for row in self._folder.read("warnings.jsonl")}
         self._metrics.set("step", step)
         for row in evaluations:

@@ -106,7 +106,7 @@ async def _prepare(
     folder.mark_finished(None)
     folder.write_recipe(recipe)
     folder.trim_logs(saved.logs if saved else {})
-    await monitor.begin(step)
+    await monitor.begin(step, sources)
     return Loop(
         recipe=recipe,
         files=files,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -45,8 +45,11 @@ class _Seen:
 class Symptoms:
     """`present` has what each environment shows now: by kind, a message that says what to do."""
 
-    def __init__(self, steps: Sequence[Row], evaluations: Sequence[Row]) -> None:
-        """Takes the rows that a resumed run has written before."""
+    def __init__(
+        self, best_rewards: Mapping[str, float | None], steps: Sequence[Row], evaluations: Sequence[Row]
+    ) -> None:
+        """`best_rewards` are by environment. The rows are those that a resumed run has written before."""
+        self._best_rewards = best_rewards
         self.present: defaultdict[str, dict[str, str]] = defaultdict(dict)
         self._recent: defaultdict[str, deque[list[_Seen]]] = defaultdict(deque)
         self._rewards: defaultdict[str, dict[int, float]] = defaultdict(dict)
@@ -103,35 +106,24 @@ class Symptoms:
         prompts = len({group.prompt for group in groups})
         collapsed = prompts >= _PROMPTS and count >= _ALIKE * texts.total()
         if collapsed:
-            advice = (
-                "See whether that reply earns a reward that it should not. If it does not, lower optim.lr or raise "
-                "sampling.temperature."
-            )
-            share = count / texts.total()
-            yield (
-                "collapse",
-                f"{when}, {share:.0%} of the replies to {prompts} prompts were {commonest!r:.80}. {advice}",
-            )
+            seen = f"{count / texts.total():.0%} of the replies to {prompts} prompts were {commonest!r:.80}"
+            advice = "If that earns a reward, mend the reward. If not, lower optim.lr or raise sampling.temperature."
+            yield "collapse", f"{when}, {seen}. {advice}"
         if (share := sum(group.truncated for group in groups) / texts.total()) > 0.5:
             advice = "Raise it, or ask for shorter replies."
             yield "truncated", f"{when}, {share:.0%} of the rollouts were cut off at sampling.max_tokens. {advice}"
-        if all(group.flat for group in groups) and (collapsed or not self._has_risen_to_one_reward(env, groups)):
+        if all(group.flat for group in groups) and (collapsed or not self._seems_solved(env, groups)):
             if all(len(set(group.texts)) == 1 for group in groups):
                 advice = "A group's rollouts are all alike: raise sampling.temperature or batch.group_size."
             else:
                 advice = "The rollouts differ and their rewards do not: give partial credit, or add easier prompts."
             yield "flat", f"{when}, all {len(groups)} groups were flat, so nothing was learned. {advice}"
 
-    def _has_risen_to_one_reward(self, env: str, groups: list[_Seen]) -> bool:
-        """What a solved task looks like where the best reward is not known."""
-        means = self._rewards[env].values()
-        if not means:
+    def _seems_solved(self, env: str, groups: list[_Seen]) -> bool:
+        """Where the best reward is not known: the run has risen to one reward, and has never been above it."""
+        rewards = [reward for group in groups for reward in group.rewards]
+        if self._best_rewards[env] is not None or not rewards:
             return False
-        top = max(reward for group in groups for reward in group.rewards or [-math.inf])
-        at_top = fmean(set(group.rewards) == {top} for group in groups)
-        return at_top >= _SOLVED and _rounded(min(means)) < _rounded(top) >= _rounded(max(means))
-
-
-def _rounded(reward: float) -> float:
-    """The mean of equal rewards may be off by its last bit."""
-    return round(reward, 9)
+        top = max(rewards)
+        gaps = [round(top - mean, 9) for mean in self._rewards[env].values()]  # a mean may be off by its last bit
+        return min(gaps) >= 0 and any(gaps) and fmean(set(group.rewards) == {top} for group in groups) >= _SOLVED
