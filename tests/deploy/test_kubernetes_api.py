@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,20 +18,21 @@ from tests.support import unavailable
 
 
 @pytest.fixture(scope="module")
-def kubeconfig():
+def server():
+    """The KUBECONFIG and the PATH that the command gives."""
     wrapper = os.environ.get("TOKENWIRE_KUBE") or unavailable("TOKENWIRE_KUBE names no command for an API server")
-    command = [*shlex.split(wrapper), "sh", "-c", 'echo "KUBECONFIG=$KUBECONFIG"; cat']
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        found = (line.strip().partition("=")[2] for line in server.stdout if line.startswith("KUBECONFIG="))
-        path = next(found, None)
-        assert path, "TOKENWIRE_KUBE has set no KUBECONFIG"
-        yield path
+    command = [*shlex.split(wrapper), "sh", "-c", 'echo "ready|$KUBECONFIG|$PATH"; cat']
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        said = next((line for line in process.stdout if line.startswith("ready|")), "||")
+        _, kubeconfig, path = said.strip().split("|", 2)
+        assert kubeconfig, "TOKENWIRE_KUBE has set no KUBECONFIG"
+        yield SimpleNamespace(flag=f"--kubeconfig={kubeconfig}", path=path)
 
 
 @pytest.fixture(scope="module")
-def kubectl(kubeconfig, tmp_path_factory):
+def kubectl(server, tmp_path_factory):
     """In the namespace of k8s/namespace.yaml. A warning is a failure."""
-    options = [f"--kubeconfig={kubeconfig}", f"--cache-dir={tmp_path_factory.mktemp('kubectl')}", "-n", "tokenwire"]
+    options = [server.flag, f"--cache-dir={tmp_path_factory.mktemp('kubectl')}", "-n", "tokenwire"]
 
     def kubectl(*words, objects=(), refused=False):
         command = [kubectl_program(), *options, "--warnings-as-errors", *map(str, words)]
@@ -73,10 +75,10 @@ def until(look):
     pytest.fail("the Job controller did not get there")
 
 
-def test_job_controller_replaces_stopped_pods_for_free_and_does_not_retry_bad_input(kubectl, kubeconfig):
+def test_job_controller_replaces_stopped_pods_for_free_and_does_not_retry_bad_input(kubectl, server):
     """The real controller, with the test in the place of the kubelets."""
-    program = shutil.which("kube-controller-manager") or unavailable("kube-controller-manager is not on the PATH")
-    options = [f"--kubeconfig={kubeconfig}", "--controllers=job", "--leader-elect=false", "--secure-port=0"]
+    program = shutil.which("kube-controller-manager", path=server.path) or unavailable("no kube-controller-manager")
+    options = [server.flag, "--controllers=job", "--leader-elect=false", "--secure-port=0"]
     job = Overlay("multi-node").all("Job")["trainer"]
 
     def get(*words):
