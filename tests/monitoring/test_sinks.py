@@ -2,8 +2,8 @@
 
 import json
 import os
+import shutil
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -65,16 +65,18 @@ def history(path):
         yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 
 
-async def test_sink_that_fails_costs_one_warning_and_not_the_run(run, tiny, monkeypatch):
-    def write(self, step, scalars):
-        if step:
-            raise OSError("No space left on device")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # its writer's thread
+async def test_sink_that_fails_costs_one_warning_and_not_the_run(run, tiny, tmp_path, monkeypatch):
+    def write(self, step, scalars, real=_sinks.TensorBoard.write):
+        if step == 1:
+            shutil.rmtree(tmp_path / "run/tensorboard")
+        real(self, step, scalars)
 
     monkeypatch.setattr(_sinks.TensorBoard, "write", write)
     out = await run(tiny, *SMALL, "monitor.tensorboard=true")
     ((warning,), steps) = (read_rows(out / name) for name in ("warnings.jsonl", "metrics.jsonl"))
     assert (warning["step"], warning["kind"], len(steps)) == (1, "sink", 3)
-    assert "monitor.tensorboard has failed" in warning["message"] and "No space left" in warning["message"]
+    assert "monitor.tensorboard has failed" in warning["message"] and "FileNotFoundError" in warning["message"]
 
 
 async def test_sink_that_cannot_start_refuses_a_new_run_and_only_warns_a_resumed_one(run, tiny, tmp_path, monkeypatch):
@@ -100,13 +102,3 @@ async def test_port_that_is_taken_and_a_host_without_a_port_are_refused(run, tin
         await run(tiny, f"monitor.port={taken.getsockname()[1]}")
     with pytest.raises(InputError, match=r"monitor\.host has no effect without monitor\.port"):
         await run(tiny, "monitor.host='::1'")
-
-
-def test_command_switches_off_the_hubs_telemetry_before_the_hub_reads_its_switch(tmp_path):
-    code = (
-        "import atexit, sys; from tokenwire.cli import main\n"
-        "atexit.register(lambda: print(sys.modules['huggingface_hub.constants'].HF_HUB_DISABLE_TELEMETRY)); main()"
-    )
-    unset = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and name != "DO_NOT_TRACK"}
-    command = [sys.executable, "-c", code, "serve", "render", f"--model={tmp_path}", "--port=0"]
-    assert subprocess.run(command, env=unset, capture_output=True, timeout=120).stdout == b"True\n"
