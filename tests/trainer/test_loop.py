@@ -1,18 +1,22 @@
 """The loop against live services in this process, where faults can be put in."""
 
+import asyncio
 import json
 import shutil
 
 import httpx
 import pytest
 
-from tests.support import read_rows, save_model, serving, tiny_module
+from tests.support import read_rows, save_model, serving, tiny_module, weights_of
 from tokenwire.core import InputError, MismatchError, NoSignalError
 from tokenwire.models._causal import CausalModel
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded
 from tokenwire.services.embedded._distribution import Distribution
 from tokenwire.services.embedded._engine import Engine
+from tokenwire.trainer import _loop
+
+SMALL = ("steps=4", "batch.prompts=1", "batch.group_size=2", "algo={type='debug'}")
 
 
 async def test_seed_decides_the_run(run, undecided):
@@ -29,6 +33,37 @@ async def test_environments_take_turns_each_with_its_own_algorithm(run, undecide
     plain, divided = ([abs(row["advantage"]) for row in rows if row["env"] == env] for env in ("plain", "reverse"))
     assert len(plain) == len(divided) == 3 * 2 * 8
     assert 0 < max(plain) < 1 < max(divided)
+
+
+async def test_evaluations_on_the_way_change_no_weight_and_a_stop_neither_loses_nor_repeats_one(
+    run, undecided, monkeypatch
+):
+    async def stopped_at_step_2(rollouts, step, evaluate=_loop.evaluate):
+        if step == 2:
+            raise asyncio.CancelledError
+        return await evaluate(rollouts, step)
+
+    unbroken = await run(undecided, *SMALL, out="unbroken")
+    with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
+        patch.setattr(_loop, "evaluate", stopped_at_step_2)
+        await run(undecided, *SMALL, "eval.every=1")
+    out = await run(undecided, *SMALL, "eval.every=2", resume=True)
+    assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 1, 2, 4]
+    assert weights_of(out / "model").equal(weights_of(unbroken / "model"))
+    assert read_rows(out / "tokens.jsonl") == read_rows(unbroken / "tokens.jsonl")
+
+
+async def test_evaluation_beside_overlapped_sampling_is_kept_by_its_checkpoint(run, undecided, monkeypatch):
+    def killed(*_):
+        raise SystemError
+
+    given = [*SMALL, "eval.every=1", "checkpoint.every=3", "max_off_policy_steps=2"]
+    with monkeypatch.context() as patch, pytest.raises(SystemError):
+        patch.setattr(_loop, "export", killed)
+        await run(undecided, *given)
+    out = await run(undecided, *given, "eval.every=0", resume=True)
+    assert [row["step"] for row in read_rows(out / "eval.jsonl")] == [0, 1, 2, 3, 4]  # each has checked its stamps
+    assert [row["step"] for row in read_rows(out / "tokens.jsonl")] == [1, 1, 2, 2, 4, 4]
 
 
 async def test_run_that_never_sees_a_signal_stops_and_says_so(run, tiny, tmp_path):

@@ -77,6 +77,7 @@ class Easel:
             axes = figure.add_axes((0.5 / width, 0.28 / height, 1 - 0.62 / width, 1 - 0.38 / height))
             _plot(axes, chart)
             _scale(axes, chart)
+            figure.text(0.02 / width, 0.105 / height, "step", color=_INK)
             figure.savefig(text, format="svg", transparent=True)
         return Markup(_for_page(text.getvalue()))
 
@@ -93,7 +94,7 @@ def _plot(axes: Axes, chart: Chart) -> None:
         elif chart.kind == "bars":
             axes.errorbar(x, y, error, color=colour, marker=marker, markersize=4.5, capsize=3, elinewidth=1.1)
         else:
-            axes.plot(x, y, color=colour, marker=marker)
+            axes.plot(x, y, color=colour, marker=marker, linewidth=1.6 if marker else 1)
             if error.any():
                 axes.fill_between(x, y - error, y + error, color=colour, alpha=0.16, linewidth=0)
         floor = floor + y if chart.kind == "stack" else floor

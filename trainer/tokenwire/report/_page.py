@@ -64,6 +64,6 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {each.__name__: each for each in (_text.marked, _text.number, _text.duration, _text.as_text)}
+    templates.filters |= {name: getattr(_text, name) for name in ("marked", "number", "counted", "duration", "as_text")}
     templates.globals |= {"blocks": _text.blocks, "tokens": _tokens, "colours": COLOURS}
     return templates

@@ -80,9 +80,9 @@ def _held_out(early: list[Rollout], late: list[Rollout]) -> Gallery:
         kind = "no reward" if None in (old.reward, new.reward) else scored
         kinds[kind].append(Pair(kind, old, new))
     found = {kind: pairs for kind, pairs in kinds.items() if pairs}
-    counts = ", ".join(f"{kind} {len(pairs)}" for kind, pairs in found.items())
+    counts = ", ".join(f"{len(pairs)} got {kind}" for kind, pairs in found.items())
     shown = [pair for pairs in found.values() for pair in _spread(pairs, max(1, _HELD_OUT_PAIRS // len(found)))]
-    return Gallery("Held out", f"The same prompts, sampled greedily. Of {len(both)}: {counts}.", shown)
+    return Gallery("Held out", f"The same prompts at both steps, sampled greedily: {counts}.", shown)
 
 
 def _by_task(rows: list[Rollout]) -> dict[tuple[str, int], Rollout]:
@@ -102,7 +102,7 @@ def _gain(old: Rollout, new: Rollout) -> float:
 def _training(early: list[Rollout], late: list[Rollout]) -> Gallery:
     first, last = _extremes(early), _extremes(late)
     pairs = [Pair(title, first.get(title), last.get(title)) for title in first | last]
-    return Gallery("Training", "From the first step and the last, which have different prompts.", pairs)
+    return Gallery("Training", "From the first step and the last, each with prompts of its own.", pairs)
 
 
 def _extremes(rows: list[Rollout]) -> dict[str, Rollout]:

@@ -131,6 +131,13 @@ def read_rows(folder: Path, kind: type[_Row], unread: Counter[str]) -> Iterator[
         with (folder / kind.log).open("rb") as lines:
             for line in lines:
                 try:
-                    yield kind.model_validate(json.loads(line))  # pydantic's own parser refuses a lone surrogate
+                    yield _parse(kind, line)
                 except (ValueError, RecursionError):
                     unread[kind.log] += 1
+
+
+def _parse(kind: type[_Row], line: bytes) -> _Row:
+    try:
+        return kind.model_validate_json(line)
+    except ValueError:  # that parser is the faster, but refuses a lone surrogate
+        return kind.model_validate(json.loads(line))

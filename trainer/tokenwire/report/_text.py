@@ -35,6 +35,10 @@ def number(value: float | None, sign: str = "") -> str:
     return format(value, sign + (",.2f" if value == 0 or 0.01 <= abs(value) < 1e6 else ".2g"))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
     return f"{seconds / size:.1f} {unit}"

@@ -104,6 +104,7 @@ async def _prompt_roles(client: InferenceClient, trace: Trace, turn: Turn, last:
     roles: list[str] = []
     for message, span in zip(messages, again.message_spans or (), strict=False):
         if span:
-            roles += ["template"] * (span[0] - len(roles))
+            closing = last and not roles  # what the template adds to the last reply
+            roles += ["assistant" if closing else "template"] * (span[0] - len(roles))
             roles += [message["role"]] * (span[1] - len(roles))
     return roles + ["assistant"] * (len(prompt) - len(roles))  # the generation prompt
