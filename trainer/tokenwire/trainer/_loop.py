@@ -3,8 +3,9 @@
 import asyncio
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ class Loop:
     report: Reporter
     step: int
     state: Mapping[str, Any] | None
+    # One thread for all updates: the allocator keeps each thread's activations in a heap of its own.
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "learner"), init=False)
 
     async def run(self) -> None:
         async with self._saved_if_stopped(), aclosing(self.rollouts.batches(self.step, self.state)) as batches:
@@ -56,7 +59,7 @@ class Loop:
         """An update that has begun is finished and recorded, whatever becomes of its push."""
         versions, pushes = self.rollouts.versions, list[Push]()
         self.report.lap("rollout")
-        update = asyncio.create_task(to_thread(self.learner.step, batch.step, batch.samples))
+        update = asyncio.wrap_future(self._thread.submit(self.learner.step, batch.step, batch.samples))
         try:
             try:
                 await asyncio.shield(update)
