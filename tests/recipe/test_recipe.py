@@ -1,7 +1,8 @@
 import pytest
 from renderers import Qwen3RendererConfig
 
-from tokenwire.core import InputError
+from tests.support import unavailable
+from tokenwire.core import InputError, MissingExtraError
 from tokenwire.recipe import load_recipe
 from tokenwire.recipe._reader import BUILTINS
 
@@ -17,7 +18,10 @@ def test_resolved_recipe_reads_back_as_itself(name, tmp_path):
 
 @pytest.mark.parametrize("name", BUILTINS)
 def test_shipped_recipe_builds_its_environments(name):
-    (source,) = load_recipe(name).sources()
+    try:
+        (source,) = load_recipe(name).sources()
+    except MissingExtraError as error:
+        unavailable(str(error))
     assert source.environment.train_tasks[0].prompt
     assert source.environment.baseline
 
@@ -89,6 +93,37 @@ def test_mistake_is_refused_by_name(override, message):
     with pytest.raises(InputError) as error:
         load_recipe("quickstart", [override])
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("lr=1e-5", "Did you mean optim.lr?"),
+        ("batch.temprature=1", "Did you mean sampling.temperature?"),
+        ("batch.max_tokens=8", "Did you mean sampling.max_tokens?"),
+        ("num_generations=8", "Did you mean batch.group_size?"),
+        ("optim.learning_rate=1e-5", "Did you mean optim.lr?"),
+        ("enable_thinking=false", "Did you mean renderer.enable_thinking?"),
+        ("env.0.steps=3", "Did you mean steps? In TOML that goes above the first [table]."),
+        ("algo.teacher.name=m", "It is a key of type = opd or opsd or sft."),
+        ("env.0.path=a.csv", "It is a key of type = dataset."),
+    ],
+)
+def test_key_in_the_wrong_place_or_by_another_tools_name_is_pointed_to_the_right_one(override, hint):
+    with pytest.raises(InputError) as error:
+        load_recipe("quickstart", [override])
+    assert str(error.value).endswith(hint)
+    assert str(error.value).count("Did you mean") <= 1
+
+
+def test_dict_is_a_recipe_or_overrides_and_is_left_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"model": "m", "env": [{"type": "dataset", "path": "a.csv"}]}
+    recipe = load_recipe(given, {"env.0.eval_path": tmp_path / "b.csv", "env.0.name": "1", "lora.targets": ("q",)})
+    assert given == {"model": "m", "env": [{"type": "dataset", "path": "a.csv"}]}
+    (env,) = recipe.env
+    assert (env.path, env.eval_path, env.name) == (f"{tmp_path}/a.csv", f"{tmp_path}/b.csv", "1")
+    assert load_recipe(recipe, {"lora": None}) == recipe.model_copy(update={"lora": None})
 
 
 def test_secret_in_a_url_is_refused_and_not_repeated():

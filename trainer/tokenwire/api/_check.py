@@ -1,7 +1,6 @@
 """`check`: what a run would stumble over, found without training."""
 
 import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
     from tokenwire.services.render._service import RenderService
 
 # By their text, since a reward function's errors come from another process.
-_LACKS = re.compile(r"^[\w.]*(ModuleNotFoundError|Connect\w*(Error|Timeout)|URLError|gaierror)\b.*", re.MULTILINE)
+_LACKS = re.compile(r"(ModuleNotFoundError|\w*Connect\w*(Error|Timeout)|URLError|gaierror): .*")
 _CHARACTERS_SHOWN = 2000
 
 
@@ -117,7 +116,7 @@ def _unless_it_lacks(what: str, live: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        lacks = _LACKS.search("".join(traceback.format_exception(error.__context__ or error)) + str(error))
+        lacks = _LACKS.search(f"{type(error).__name__}: {error}")
         if live or not (lacks or isinstance(error, MissingExtraError)):
             raise
         say(f"skipped {what}: {printable(lacks[0] if lacks else str(error))}")

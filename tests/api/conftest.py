@@ -1,0 +1,36 @@
+import pytest
+
+from tests.support import serving
+from tokenwire.cli._main import app
+from tokenwire.rollouts import _lengths
+from tokenwire.rollouts.environments import _reverse
+from tokenwire.services import embedded
+
+
+@pytest.fixture(autouse=True)
+def _small_and_in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_reverse, "NAMES", _reverse.NAMES[:6])
+    monkeypatch.setattr(_reverse, "_HELD_OUT_SETS", 2)
+    monkeypatch.setattr(_lengths, "_MEASURED", 4)
+
+
+@pytest.fixture
+def served(undecided, render_url):
+    """The overrides by which a recipe uses the `undecided` model on services in this process."""
+    with serving(embedded.create_app(str(undecided))) as url:
+        yield {"model": str(undecided), "render.url": render_url, "policy.urls": [url], "batch.prompts": 2}
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `tokenwire ARGUMENTS` in this process, with keywords as --set. Gives standard output and error."""
+
+    def command(*arguments, **overrides):
+        app(
+            [*map(str, arguments), *(f"--set={key}={value!r}" for key, value in overrides.items())],
+            standalone_mode=False,
+        )
+        return capsys.readouterr()
+
+    return command
