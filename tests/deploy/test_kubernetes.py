@@ -122,10 +122,12 @@ def allowed(overlay, source, target, port, protocol="TCP"):
             return kind == "podSelector" and selects(rule, other["metadata"]["labels"])
         if isinstance(other, str):
             return kind == "namespaceSelector" and selects(rule, {"kubernetes.io/metadata.name": other})
-        return kind == "ipBlock" and [other in ip_network(each) for each in (rule["cidr"], *rule["except"])] == [
-            True,
-            *[False] * len(rule["except"]),
-        ]
+        excepted = any(other in ip_network(each) for each in rule.get("except", []))
+        return kind == "ipBlock" and other in ip_network(rule["cidr"]) and not excepted
+
+    def opens(rule):
+        ports = [(each["port"], each.get("protocol", "TCP")) for each in rule.get("ports", [])]
+        return not ports or (port, protocol) in ports
 
     def lets(pod, direction, side, other):
         policies = [
@@ -134,11 +136,7 @@ def allowed(overlay, source, target, port, protocol="TCP"):
             if direction.title() in spec["policyTypes"] and selects(spec["podSelector"], pod["metadata"]["labels"])
         ]
         return not policies or any(
-            (side not in rule or any(matches(peer, other) for peer in rule[side]))
-            and (
-                "ports" not in rule
-                or any((p["port"], p.get("protocol", "TCP")) == (port, protocol) for p in rule["ports"])
-            )
+            opens(rule) and (side not in rule or any(matches(peer, other) for peer in rule[side]))
             for spec in policies
             for rule in spec.get(direction, [])
         )
