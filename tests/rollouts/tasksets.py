@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+import httpx
 import verifiers.v1 as vf
 
 
@@ -82,6 +83,18 @@ class Game(vf.Env[GameConfig]):
                 said = await game.turn("No.")
 
 
+class Greedy(vf.Harness[vf.HarnessConfig]):
+    """It carries on when its request is refused."""
+
+    EXECUTES_CODE = NEEDS_CONTAINER = False
+
+    async def launch(self, ctx, trace, runtime, endpoint, secret, mcp_urls, data):
+        body = {"messages": [{"role": "user", "content": data.prompt}], "temperature": 0}
+        async with httpx.AsyncClient(headers={"Authorization": f"Bearer {secret}"}, trust_env=False) as http:
+            await http.post(f"{endpoint}/chat/completions", json=body)
+        return vf.ProgramResult(exit_code=0, stdout="", stderr="")
+
+
 class Calls(vf.State):
     codes: list[str] = []  # noqa: RUF012
 
@@ -97,6 +110,15 @@ class Directory(vf.Toolset[vf.SharedToolsetConfig, Calls]):
 
 
 class Spy(vf.Task[Data, Calls]):
+    @vf.intercept
+    async def forbid(self, request: vf.Request) -> vf.Request | None:
+        *earlier, last = request.messages
+        if last.role == "tool" and "008" in earlier[-1].tool_calls[0].arguments:
+            return request.model_copy(
+                update={"messages": [*earlier, last.model_copy(update={"content": "Classified"})]}
+            )
+        return None
+
     @vf.reward
     async def looked(self, trace):
         return float(trace.state.codes == ["007"])
@@ -113,6 +135,12 @@ class Spies(vf.Taskset[Spy, SpiesConfig]):
     @classmethod
     def toolsets(cls, config):
         return [Directory(config.tools)]
+
+
+class Abroad(Spies):
+    @classmethod
+    def toolsets(cls, config):
+        return [Directory(vf.SharedToolsetConfig(runtime={"type": "modal"}))]
 
 
 if __name__ == "__main__":

@@ -22,17 +22,21 @@ def load_object(reference: str) -> Any:
     if not is_reference(reference):
         raise InputError(f"{reference!r} should be like my_module:my_function")
     source, _, name = reference.rpartition(":")
+    module = load_module(source)
     try:
-        module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(f"{source} has no {name}.{suggest(name, list(vars(module)))}") from None
+
+
+def load_module(source: str) -> ModuleType:
+    try:
+        return _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:  # the module may raise anything
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if not Path(source).is_file() and (source.endswith(".py") or f"{source}.".startswith(f"{missing}.")):
             raise InputError(f"{source} is neither a file beside the recipe nor an installed module") from None
         raise InputError(f"{source} cannot be imported.\n{describe(error)}") from None
-    try:
-        return reduce(getattr, name.split("."), module)
-    except AttributeError:
-        raise InputError(f"{source} has no {name}.{suggest(name, list(vars(module)))}") from None
 
 
 def describe(error: BaseException) -> str:

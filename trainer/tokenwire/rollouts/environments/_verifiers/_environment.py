@@ -11,7 +11,7 @@ import verifiers.v1 as vf
 from verifiers.v1.clients import TrainClientConfig
 from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.envs.single_agent import SingleAgentEnv
-from verifiers.v1.runtimes import SubprocessConfig
+from verifiers.v1.runtimes import SubprocessConfig, runtime_is_local
 from verifiers.v1.utils.compile import resolve_runtime_config, validate_pairing
 from verifiers.v1.utils.generic import deep_merge
 from verifiers.v1.utils.loaders import load_environment, load_harness, load_taskset
@@ -102,7 +102,10 @@ def _shared_tools(taskset: vf.Taskset) -> list[vf.Toolset]:
 
 
 def _check_startable(toolsets: Sequence[vf.Toolset]) -> None:
-    """verifiers would wait three minutes for each server whose module a new Python does not find."""
+    """A server's place may be fixed in code. For one that a new Python cannot find, verifiers waits three minutes."""
+    for each in toolsets:
+        if not runtime_is_local(each.config.runtime):
+            raise InputError(f"{type(each).__name__} would run in {each.config.runtime.type}, a cloud's sandbox.")
     here = [each for each in toolsets if not each.config.url and isinstance(each.config.runtime, SubprocessConfig)]
     for package in {type(each).__module__.partition(".")[0] for each in here}:
         if subprocess.run([sys.executable, "-P", "-c", _FIND, package], check=False).returncode:

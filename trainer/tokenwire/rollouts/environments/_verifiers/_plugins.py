@@ -8,12 +8,12 @@ import verifiers.v1 as vf
 from verifiers.v1.utils.loaders import taskset_class
 
 from tokenwire.core import InputError
-from tokenwire.rollouts._user_code import describe, is_reference, load_object
+from tokenwire.rollouts._user_code import describe, is_reference, load_module, load_object
 
 
 def export(*classes: type) -> str:
     """An id under which verifiers finds these."""
-    name = f"tokenwire_{classes[0].__module__}_{classes[0].__name__}".replace(".", "_").lower()
+    name = "_".join(f"{each.__module__}_{each.__name__}" for each in classes).replace(".", "_").lower()
     module = sys.modules[name] = module_from_spec(ModuleSpec(name, None))
     vars(module).update({each.__name__: each for each in classes}, __all__=[each.__name__ for each in classes])
     return name
@@ -36,6 +36,6 @@ def taskset_id(name: str) -> str:
     cls = load_object(name)
     if not (isinstance(cls, type) and issubclass(cls, vf.Taskset)):
         raise InputError(f"taskset: {name} should name a subclass of verifiers.v1.Taskset.", param="taskset")
-    module = sys.modules[cls.__module__]
+    module = load_module(name.rpartition(":")[0])
     exported = [getattr(module, each) for each in getattr(module, "__all__", ())]
     return export(cls, *(each for each in exported if isinstance(each, type) and issubclass(each, vf.Env | vf.Harness)))
