@@ -22,4 +22,4 @@ def test_help_imports_nothing_slow(arguments, words):
     result = subprocess.run([*TOKENWIRE, *arguments.split()], capture_output=True, text=True, env=environment)
     assert (result.returncode, [word for word in words if word not in result.stdout]) == (0, [])
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert imported & {"typer", "tokenwire.core", "httpx", "numpy", "torch", "renderers"} == {"typer"}
+    assert imported & {"typer", "pydantic", "httpx", "numpy", "torch", "renderers"} == {"typer"}

@@ -142,7 +142,11 @@ def test_file_reads_the_same_however_an_editor_saved_it(tmp_path, encoding, newl
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"steps = 1\nmodel = x", r"r\.toml is not valid TOML.*line 2"), (b"\n# Zo\xeb\n", "line 2 is not UTF-8")],
+    [
+        (b"steps = 1\nmodel = x", r"r\.toml is not valid TOML.*line 2"),
+        (b"\n# Zo\xeb\n", "line 2 is not UTF-8"),
+        ("steps =\xa01".encode(), "invisible U.00A0"),
+    ],
 )
 def test_unreadable_file_is_named_with_its_line(tmp_path, content, message):
     (tmp_path / "r.toml").write_bytes(content)

@@ -46,7 +46,7 @@ def commented_recipe(builtin: str) -> str:
         "",
         *_table(Recipe, (), tomllib.loads(text)),
         "",
-        "# For your own rows, put this in the place of the [[env]] above.",
+        "# For your own rows, put this in the place of the [[env]] above, and fit sampling.max_tokens to the answers.",
         "# [[env]]",
         '# type = "dataset"',
         *(line for name in _OWN_DATA for line in _entry(own_data[name], None)),
@@ -78,7 +78,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _chosen(key: Key, table: dict[str, Any]) -> type[BaseModel]:
-    tagged = (cls for cls in key.classes if tag_of(cls) in table.items())
+    tagged = (cls for cls in key.classes if (tag := tag_of(cls)) and tag in table.items())
     return next(tagged, type(key.default) if key.default else key.classes[0])
 
 

@@ -3,6 +3,7 @@
 import codecs
 import datetime
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -87,10 +88,19 @@ def _parse(path: Path) -> dict[str, Any]:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
     except ValueError as error:
-        raise InputError(f"{path} is not valid {form}: {error}.") from None
+        raise InputError(f"{path} is not valid {form}: {error}.{_invisible(text, str(error))}") from None
     if not isinstance(data, dict):
         raise InputError(f"{path} should hold a table of keys and values.")
     return data
+
+
+def _invisible(text: str, problem: str) -> str:
+    """Such as a no-break space, which comes along from a web page."""
+    if at := re.search(r"line (\d+),? column (\d+)", problem):
+        found = text.split("\n")[int(at[1]) - 1].removesuffix("\r")[int(at[2]) - 1 :][:1]
+        if not found.isprintable() and found != "\t":
+            return f" The character there is the invisible U+{ord(found):04X}."
+    return ""
 
 
 def _plain(value: Any) -> Any:

@@ -76,7 +76,7 @@ async def _models(
             server,
             renderer=recipe.renderer,
             api_key=api_key,
-            timeout=max(settings.timeout, _RENDER_PATIENCE),
+            timeout=_RENDER_PATIENCE if isinstance(server, PolicyPool) else settings.timeout,  # a pool has its own
             concurrency=settings.concurrency,
             ready_timeout=patience or _RENDER_PATIENCE,
         )
