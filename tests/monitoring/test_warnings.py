@@ -54,7 +54,7 @@ CASES = {
     "all wrong in different ways": ([lambda _: group([0, 0], "ab")] * 3, {"flat": "give partial credit"}),
     "half solved and stuck": ([lambda i: group([i % 2] * 2)] * 3, {"flat": "raise sampling.temperature"}),
     "a reward that is always 0.35": ([lambda _: group([0.35] * 3, best=None)] * 3, {"flat": "all 24 groups"}),
-    "fallen from a better reward": ([unbounded, *[lambda _: group([0.2] * 2, best=None)] * 3], {"flat": "3 steps"}),
+    "fallen from a better reward": ([unbounded, *[lambda _: group([0.2] * 2, best=None)] * 3], {"flat": "from 0.50"}),
     "risen to less than the best": ([learning, *[lambda _: group([0.7] * 3)] * 3], {"flat": "all alike"}),
     "mostly cut off": ([lambda _: group([0, 0, 1], cut=2)] * 3, {"truncated": "67%"}),
     "one reply that is sometimes right": (

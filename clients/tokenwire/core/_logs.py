@@ -74,9 +74,10 @@ def _relay_output(service: str) -> None:
         stderr=subprocess.PIPE,
         start_new_session=True,  # Ctrl-C does not reach it. It ends when its input does
     )
-    assert relay.stdin
+    lines, answers = relay.stdin, relay.stderr
+    assert lines and answers
     for descriptor in (1, 2):
-        os.dup2(relay.stdin.fileno(), descriptor)
+        os.dup2(lines.fileno(), descriptor)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
 
@@ -85,4 +86,4 @@ def _relay_output(service: str) -> None:
         """A container's other processes are killed the moment that its first one ends."""
         with suppress(OSError):
             print(MARK, flush=True)
-            select.select([relay.stderr], [], [], _DRAIN_SECONDS)
+            select.select([answers], [], [], _DRAIN_SECONDS)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+from tokenwire.core._logs import say
 from tokenwire.core._telemetry import switch_off_telemetry
 from tokenwire.recipe import Recipe
 from tokenwire.trainer._folder import RunFolder
@@ -66,12 +67,14 @@ class Wandb:
                 x_disable_stats=True,
                 x_disable_machine_info=True,
                 x_save_requirements=False,
-                quiet=True,
+                silent=True,
                 finish_timeout=_UPLOAD_SECONDS,
+                finish_timeout_raises=True,
             ),
         )
         # W&B's own step cannot go back, as ours does when a run resumes.
         self._run.define_metric("*", step_metric="step")
+        say(f"W&B has this run at {self._run.settings.sync_dir if self._run.offline else self._run.url}")
 
     def write(self, step: int, scalars: Mapping[str, float]) -> None:
         self._run.log({"step": step, **scalars})

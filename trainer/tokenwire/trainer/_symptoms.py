@@ -70,7 +70,9 @@ class Symptoms:
             groups = [group for step in recent for group in step]
             if len(recent) >= _STEPS and len(groups) >= _GROUPS:
                 kept = {kind: text for kind, text in self.present[env].items() if kind == "overfit"}
-                self.present[env] = kept | dict(self._of_groups(env, groups, f"in {env}'s last {len(recent)} steps"))
+                self.present[env] = kept | dict(
+                    self._of_groups(env, groups, f"in the last {len(recent)} steps of {env}")
+                )
 
     def evaluation(self, row: Row) -> None:
         env = row["env"]
@@ -113,11 +115,16 @@ class Symptoms:
             advice = "Raise it, or ask for shorter replies."
             yield "truncated", f"{when}, {share:.0%} of the rollouts were cut off at sampling.max_tokens. {advice}"
         if all(group.flat for group in groups) and (collapsed or not self._seems_solved(env, groups)):
-            if all(len(set(group.texts)) == 1 for group in groups):
-                advice = "A group's rollouts are all alike: raise sampling.temperature or batch.group_size."
-            else:
-                advice = "The rollouts differ and their rewards do not: give partial credit, or add easier prompts."
+            advice = self._cure_for_flat(env, groups)
             yield "flat", f"{when}, all {len(groups)} groups were flat, so nothing was learned. {advice}"
+
+    def _cure_for_flat(self, env: str, groups: list[_Seen]) -> str:
+        rewards, means = [reward for group in groups for reward in group.rewards], self._rewards[env].values()
+        if rewards and round(max(means) - max(rewards), 9) > 0:
+            return f"The reward has fallen from {max(means):.2f}: start again with a lower optim.lr."
+        if all(len(set(group.texts)) == 1 for group in groups):
+            return "A group's rollouts are all alike: raise sampling.temperature or batch.group_size."
+        return "The rollouts differ and their rewards do not: give partial credit, or add easier prompts."
 
     def _seems_solved(self, env: str, groups: list[_Seen]) -> bool:
         """Where the best reward is not known: the run has risen to one reward, and has never been above it."""
