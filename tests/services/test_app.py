@@ -125,3 +125,18 @@ async def test_weight_version_is_one_series_and_is_that_of_the_run_which_holds_t
         assert versions() == ['{run="b"} -1.0']
     assert metric(policy_url, "push_bytes_total") == push.bytes
     assert [metric(policy_url, "push_seconds_count", phase=phase) for phase in ("receive", "load")] == [1, 1]
+
+
+def test_request_that_outlasts_a_stop_is_told_to_try_again():
+    app = create_service("s", Loader(dict), CollectorRegistry(), api_key=None, bad_input_status=400)
+    arrived = threading.Event()
+
+    @app.get("/work")
+    async def work():
+        arrived.set()
+        await asyncio.Event().wait()
+
+    with ThreadPoolExecutor() as pool, serving(app) as url:
+        reply = pool.submit(httpx.get, f"{url}/work", timeout=60)
+        assert arrived.wait(60)
+    assert (reply.result().status_code, reply.result().json()["error"]["message"]) == (503, "Stopping.")

@@ -1,5 +1,6 @@
 """What a service notes of each request: its id, its time and tokens, and with JSON logs a record."""
 
+import asyncio
 import logging
 import random
 import re
@@ -11,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenwire.core._logs import json_logs
 from tokenwire.core._request_id import REQUEST_ID_HEADER, request_id
+from tokenwire.services._errors import error_response
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,9 @@ class WatchRequests:
         metrics.in_flight.inc()
         try:
             await self._app(scope, receive, watch)
+        except asyncio.CancelledError:  # how uvicorn ends a request that outlasts a stop. It would log a traceback
+            if status == 500:
+                await error_response(503, "Stopping.")(scope, receive, watch)
         finally:
             metrics.in_flight.dec()
             route = getattr(scope.get("route"), "path", "other")  # the template, so that labels are bounded
