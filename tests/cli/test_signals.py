@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
+from tokenwire.api import _blocking
+
 PROGRAM = """
-import asyncio, signal, socket, sys
-from tokenwire.api._blocking import BlockingLoop
+import asyncio, runpy, signal, socket, sys
 from tokenwire.cli._signals import interrupt_on_signals
 
 class Interrupting(socket.socket):
@@ -39,11 +40,12 @@ async def work():
         print("cleaned up")
 
 interrupt_on_signals()
-BlockingLoop().wait(work())
+runpy.run_path(sys.argv[2])["BlockingLoop"]().wait(work())  # by its path, since the package takes a second to import
 """
 
 
 @pytest.mark.parametrize("activity", ["computing", "waiting", "sending", "insisting"])
 def test_ctrl_c_ends_the_work_quietly(activity):
-    result = subprocess.run([sys.executable, "-c", PROGRAM, activity], capture_output=True, text=True, timeout=60)
+    command = [sys.executable, "-c", PROGRAM, activity, _blocking.__file__]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (130, "cleaned up\n", "")
