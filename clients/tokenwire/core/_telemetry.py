@@ -6,6 +6,7 @@ _OFF = {
     "HF_HUB_DISABLE_TELEMETRY": "1",  # the hub client, its Xet downloader and transformers
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # datasets
     "WANDB_ERROR_REPORTING": "false",
+    "WANDB_DISABLE_WEAVE": "true",  # which traces prompts where it is imported, and advertises itself where not
 }
 
 
