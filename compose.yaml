@@ -34,6 +34,7 @@ x-server: &server
   environment:
     <<: *environment
     HF_HUB_OFFLINE: "1" # so all load the revision that prepare fetched
+    HF_HUB_VERBOSITY: error # it calls an index that only its owner can read corrupted, and does without
   volumes:
     - {<<: *folder, read_only: true}
     - ${MODELS:-models}:/models
@@ -126,6 +127,8 @@ services:
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
     volumes:
       - ./docker/monitoring/grafana/provisioning:/etc/grafana/provisioning:ro
       - ./docker/monitoring/grafana/dashboards:/etc/grafana/dashboards:ro

@@ -27,19 +27,18 @@ ENV PATH=/opt/tokenwire/bin:${PATH}:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64 \
     HOME=/home/tokenwire USER=tokenwire HF_HOME=/models PYTHONUNBUFFERED=1
 
+ARG HEALTH_URL=http://127.0.0.1:8000/ready
+ENV TOKENWIRE_HEALTH_URL=${HEALTH_URL}
+HEALTHCHECK --interval=5s --timeout=10s --start-period=30m --retries=6 \
+    CMD no_proxy=127.0.0.1 python -I -S -c "import sys, urllib.request as r; r.urlopen(sys.argv[1])" "$TOKENWIRE_HEALTH_URL"
+WORKDIR /
+EXPOSE 8000
+ENTRYPOINT ["tokenwire"]
+CMD ["--help"]
+
 COPY README.md LICENSE /usr/src/tokenwire/
 COPY clients /usr/src/tokenwire/clients
 COPY services /usr/src/tokenwire/services
 COPY trainer /usr/src/tokenwire/trainer
 RUN pip install --no-cache-dir --no-deps /usr/src/tokenwire
-
-ARG HEALTH_URL=http://127.0.0.1:8000/ready
-ENV TOKENWIRE_HEALTH_URL=${HEALTH_URL}
-HEALTHCHECK --interval=5s --timeout=10s --start-period=30m --retries=6 \
-    CMD no_proxy=127.0.0.1 python -I -S -c "import sys, urllib.request as r; r.urlopen(sys.argv[1])" "$TOKENWIRE_HEALTH_URL"
-
-WORKDIR /
 USER 10001:10001
-EXPOSE 8000
-ENTRYPOINT ["tokenwire"]
-CMD ["--help"]

@@ -16,7 +16,7 @@ def become_owner(*, unless_root: bool = False) -> None:
     """Of the working directory, so that the user's private files can be read, and what is written is the user's."""
     if os.getuid():
         return
-    folder = Path().stat()
+    folder = Path.cwd().stat()  # "." could not be looked up in a folder that is closed to root
     uid, gid = (_IMAGE_USER, _IMAGE_USER) if unless_root and not folder.st_uid else (folder.st_uid, folder.st_gid)
     if uid == _IMAGE_USER != folder.st_uid:
         os.chdir("/")  # root's folder may be closed to others
