@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.deploy.project import GPU_FILES, OWNER, checked_out, docker, hand_over, needs_docker, wait_until
-from tests.support import read_rows
+from tests.support import read_rows, save_model, tiny_module
 
 pytestmark = needs_docker
 SERVERS = ("render", "policy", "teacher")
@@ -34,10 +34,10 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture
-def task(tmp_path, tiny):
+def task(tmp_path):
     """A user's folder, with a model, data and code."""
     folder = tmp_path / "task"
-    shutil.copytree(tiny, folder / "model")
+    save_model(tiny_module(head_dim=32), folder / "model")  # vLLM on a CPU has no kernel for smaller heads
     (folder / "my.toml").write_text(RECIPE)
     (folder / "rows.csv").write_text("prompt\n" + "".join(f"Count to {number}\n" for number in range(8)))
     (folder / "rewards.py").write_text("def length(completions, **_):\n    return [len(c) for c in completions]\n")
