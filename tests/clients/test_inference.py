@@ -15,7 +15,7 @@ async def test_messages_give_exact_ids_tempered_logprobs_versions_and_text(tiny,
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     async with InferenceClient(render_url, policy_url) as client:
         assert client.renderer == ChatMLRendererConfig()
-        completions = await client.generate(CHAT, SamplingParams(n=3, max_tokens=4, temperature=temperature, seed=3))
+        completions = await client.generate(CHAT, SamplingParams(n=3, max_tokens=4, temperature=temperature, seed=0))
     assert len(completions) == 3
     for each in completions:
         assert each.prompt_ids == tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
