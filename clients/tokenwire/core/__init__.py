@@ -1,4 +1,4 @@
-"""Wire types, the renderer config, errors and the prefix tree. Nothing here does I/O."""
+"""Wire types, the renderer config, errors, the prefix tree and log records. Nothing here uses the network."""
 
 from tokenwire.core._errors import (
     InputError,
