@@ -111,4 +111,6 @@ async def test_real_run_has_every_metric_that_the_rules_and_the_dashboard_name(r
         assert values(ask, f"last_over_time(tokenwire_trainer_{name}[1h])") == [value]
     assert values(ask, "tokenwire_weight_version") == [3]
     assert values(ask, "count(sum by (job) (tokenwire_tokens_total) > 0)") == [3]
-    assert not values(ask, "ALERTS")
+    # The warning about truncation stays pending until the rules are next evaluated.
+    wait_for(ask, "absent(ALERTS)")
+    assert not values(ask, "max_over_time(ALERTS{alertstate='firing'}[1h])")
