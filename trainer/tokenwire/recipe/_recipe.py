@@ -12,7 +12,7 @@ from tokenwire.recipe._training import CheckpointConfig, EvalConfig, IpoLoss, Lo
 from tokenwire.rollouts._config import BatchConfig, SamplingConfig
 from tokenwire.rollouts._frozen import FrozenModelConfig
 from tokenwire.rollouts._served import ServedConfig
-from tokenwire.rollouts._source import Source
+from tokenwire.rollouts._source import Source, is_replayed
 from tokenwire.rollouts.algorithms import AnyAlgorithm
 from tokenwire.rollouts.algorithms._grpo import GrpoConfig
 from tokenwire.rollouts.environments import AnyEnvironment
@@ -102,6 +102,11 @@ class Recipe(StrictModel):
         """The keys of the services that `run` would start."""
         own = [key for key, url in (("render.url", self.render.url), ("policy.urls", self.policy.urls)) if not url]
         return own + [f"the base_url of the teacher {each.name}" for each in self.teachers if not each.base_url]
+
+    @property
+    def replays(self) -> bool:
+        """Whether the policy has to return the tokens that top-p and top-k kept, for any environment."""
+        return any(is_replayed(env.algo or self.algo, self._sampling(env)) for env in self.env)
 
     def sources(self) -> list[Source]:
         """Builds the environments, which reads their data."""

@@ -19,6 +19,11 @@ from tokenwire.rollouts.algorithms._base import Algorithm, AlgorithmConfig
 from tokenwire.rollouts.environments._base import Environment, EnvironmentConfig
 
 
+def is_replayed(algo: AlgorithmConfig, sampling: SamplingConfig) -> bool:
+    """Whether the trainer has to normalise over the tokens that the sampler kept."""
+    return sampling.cuts and algo.rollout_model == "policy"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Source:
     name: str
@@ -65,8 +70,7 @@ class Source:
 
     @property
     def replays(self) -> bool:
-        """Whether the trainer has to normalise over the tokens that the sampler kept."""
-        return self.sampling.cuts and self.algo.rollout_model == "policy"
+        return is_replayed(self.algo, self.sampling)
 
     @property
     def params(self) -> SamplingParams:
