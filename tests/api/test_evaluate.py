@@ -9,7 +9,7 @@ import pytest
 from tests.support import read_rows, serving
 from tokenwire import api
 from tokenwire.api import _plans, _session
-from tokenwire.core import InputError, MismatchError
+from tokenwire.core import InputError, MismatchError, _extras
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded
@@ -85,9 +85,14 @@ def test_push_during_the_evaluation_is_an_error_and_no_score(served, tiny, monke
         api.evaluate("quickstart", served)
 
 
-def test_neither_a_teacher_nor_an_adapter_is_started(served, started):
+def test_no_teacher_adapter_sampling_mask_or_sink_is_needed(served, started, monkeypatch):
+    monkeypatch.setattr(_extras, "find_spec", lambda module: None if module == "wandb" else module)
     more = {"policy.urls": [], "lora.rank": 4, "algo.teacher": {"name": "nobody/nothing", "api_key_var": "ABSENT"}}
-    api.evaluate("reverse-opd", served | more)
+    envs = [
+        {"type": "reverse"},
+        {"type": "reverse", "name": "cut", "algo": {"type": "debug"}, "sampling": {"top_k": 5}},
+    ]
+    api.evaluate("reverse-opd", served | more | {"env": envs, "monitor.wandb": {}})
     assert started == [["policy", f"--model={served['model']}", "--engine=embedded", "--dtype=auto", "--"]]
 
 
@@ -95,7 +100,7 @@ def test_evaluation_takes_one_whole_gpu(monkeypatch):
     monkeypatch.setattr(_plans, "gpus", lambda: ["3", "4", "5"])
     monkeypatch.setenv("TOKENWIRE_VLLM", "sh")
     recipe = load_recipe("quickstart", {"policy.engine": "vllm"})
-    ((arguments, environment),) = _plans.plan_services(recipe, replay=False, training=False).policies
+    ((arguments, environment),) = _plans.plan_services(recipe, training=False).policies
     assert (arguments[-1], environment) == ("--gpu-memory-utilization=0.9", {"CUDA_VISIBLE_DEVICES": "3"})
 
 

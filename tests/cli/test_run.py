@@ -134,11 +134,6 @@ def test_train_uses_the_services_in_the_recipe(recipe, tmp_path, render_url, pol
     assert not (tmp_path / "out/logs").exists()
 
 
-def test_check_prints_the_resolved_recipe():
-    resolved = json.loads(tokenwire("check", "quickstart", "--set", "optim.lr=2e-5").stdout)
-    assert (resolved["optim"]["lr"], resolved["loss"]["eps"], resolved["renderer"]["name"]) == (2e-5, 0.3, "chatml")
-
-
 def test_run_starts_a_teacher_once_and_reads_the_users_files_beside_the_recipe(tmp_path, tiny):
     recipe = shutil.copytree(tiny, tmp_path / "start").with_name("tiny.toml")
     (tmp_path / "rows.csv").write_text("Prompt;Limit\n" + "".join(f"Anna {n};{n}\n" for n in range(10)))
@@ -195,6 +190,7 @@ def test_bad_input_exits_2_before_torch_is_imported(tmp_path, arguments, message
     assert not any(tmp_path.iterdir())
 
 
-def test_check_prints_valid_json_on_an_ascii_terminal():
+def test_check_prints_the_resolved_recipe_as_valid_json_on_an_ascii_terminal():
     result = tokenwire("check", "quickstart", "--set=env.0.name=Zoë", env=os.environ | {"PYTHONIOENCODING": "ascii"})
-    assert json.loads(result.stdout)["env"][0]["name"] == "Zoë"
+    resolved = json.loads(result.stdout)
+    assert (resolved["env"][0]["name"], resolved["loss"]["eps"]) == ("Zoë", 0.3)

@@ -15,7 +15,7 @@ from tokenwire.api import _plans
 from tokenwire.cli._compose import _prepare, _start
 from tokenwire.cli._compose._plans import Role, hold_plan
 from tokenwire.cli._compose._prepare import prepare_run
-from tokenwire.core import InputError
+from tokenwire.core import InputError, MissingExtraError, _extras
 from tokenwire.recipe import load_recipe
 
 ROOT = Path(__file__).parents[2]
@@ -154,6 +154,13 @@ def test_a_second_teacher_or_results_outside_the_folder_are_refused(prepare, sta
     with pytest.raises(InputError, match="outside FOLDER"):
         prepare(out=Path("../elsewhere"))
     assert not list(state.iterdir())
+
+
+def test_a_sink_that_the_image_lacks_is_refused_before_any_container_starts(prepare, state, monkeypatch):
+    monkeypatch.setattr(_extras, "find_spec", lambda module: None if module == "tensorboard" else module)
+    with pytest.raises(MissingExtraError, match="`tensorboard` extra"):
+        prepare("monitor.tensorboard=true")
+    assert not list(state.glob("*.json"))
 
 
 def test_a_change_that_cannot_be_resumed_is_refused_with_the_way_out(prepare):

@@ -93,6 +93,11 @@ def test_null_and_nan_are_not_shown_as_zero(words, folder):
     assert [chart.series[0].points for chart in health_charts(read_runs([path]))] == [[(2, 0.1, 0)]]
 
 
+def test_held_out_score_says_how_many_prompts_it_leaves_out(words, folder):
+    scores = [{"step": 0, "env": "e", "reward": 1, "stderr": 0, "n": 2, "dropped": 94}]
+    assert "2 prompts and 94 dropped, before training" in words(folder(eval=scores))
+
+
 def test_error_of_the_training_reward_is_over_groups_and_leaves_out_what_was_dropped(folder):
     rewards = [(0, 0, 0.0), (0, 0, 0.0), (1, 1, 0.0), (1, 1, 0.0), (2, 9, None)]
     samples = [rollout(1, "Q", "A", reward, group=group, advantage=advantage) for group, reward, advantage in rewards]

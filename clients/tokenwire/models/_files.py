@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
 
 from tokenwire.core import InputError
 
@@ -23,6 +24,18 @@ TOKENIZER_FILES = (
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _NO_PARAMETERS = ("__metadata__", ".inv_freq")
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_QUIET_SECONDS = 1.0
+
+
+class _LateBar(tqdm):
+    """The hub draws its bars even where every file is cached. This one appears only once a download takes a while."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options, delay=_QUIET_SECONDS)  # type: ignore[no-untyped-call]
+
+    def refresh(self, **options: Any) -> None:
+        if self.n and self.format_dict["elapsed"] >= _QUIET_SECONDS:  # tqdm's own ignores the delay
+            super().refresh(**options)
 
 
 def fetch(model: str, *, weights: bool) -> Path:
@@ -31,7 +44,7 @@ def fetch(model: str, *, weights: bool) -> Path:
         return Path(model)
     patterns = [*TOKENIZER_FILES, *_CONFIG_FILES, *(_WEIGHT_FILES if weights else ())]
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=_LateBar))
     except HFValidationError:
         raise InputError(f"model {model!r} is neither a folder nor a hub name like owner/name.") from None
     except Exception as error:  # the hub client lets the errors of its HTTP library through

@@ -1,4 +1,4 @@
-"""`evaluate`."""
+"""`evaluate`: a model's score on the held-out tasks, without a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -11,6 +11,7 @@ from tokenwire.api._subject import find_server, pick_model
 from tokenwire.core import InputError, MismatchError
 from tokenwire.core._logs import say
 from tokenwire.recipe import Recipe, load_recipe
+from tokenwire.recipe._monitor import MonitorConfig
 from tokenwire.recipe._reader import Overrides, RecipeSource
 from tokenwire.rollouts import Trace
 from tokenwire.rollouts._evaluation import score_held_out
@@ -55,16 +56,17 @@ def evaluate(recipe: RecipeSource, overrides: Overrides = (), *, model: str | Pa
     """
     with Session() as session:
         whole = load_recipe(recipe, overrides)
-        require_services(_without_training(whole), "An evaluation")
+        subject = _without_training(whole)
+        require_services(subject, "An evaluation")
         sources = [source for source in whole.sources() if source.environment.eval_tasks]
         if not sources:
             raise InputError("No environment has held-out tasks. Give a dataset eval_path, or an eval_size above 0.")
-        subject = _without_training(whole).model_copy(update={"model": pick_model(whole, recipe, model)})
+        subject = subject.model_copy(update={"model": pick_model(whole, recipe, model)})
         url, version = session.wait(find_server(subject, session.api_key)) or (None, None)
         policy = subject.policy.model_copy(update={"urls": [url] if url else []})
         subject = subject.model_copy(update={"policy": policy})
-        require_services(subject, "An evaluation")
-        plans = plan_services(subject, replay=False, training=False)
+        require_services(subject, "An evaluation")  # again, since it may now have a server to start
+        plans = plan_services(subject, training=False)
         for source in sources:
             session.open(source)
         files = fetch_weights(subject, training=False)
@@ -75,8 +77,8 @@ def evaluate(recipe: RecipeSource, overrides: Overrides = (), *, model: str | Pa
 
 
 def _without_training(recipe: Recipe) -> Recipe:
-    """Its services alone: no teacher, and no adapter, which a run has merged into its model/."""
-    return recipe.model_copy(update={"env": [], "lora": None})
+    """No teacher, sampling mask or sink, and no adapter, which a run has merged into its model/."""
+    return recipe.model_copy(update={"env": [], "lora": None, "monitor": MonitorConfig()})
 
 
 async def _play(

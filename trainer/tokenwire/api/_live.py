@@ -24,9 +24,8 @@ _PATIENCE = 10.0
 
 def check_live(session: Session, recipe: Recipe, sources: Sequence[Source]) -> None:
     require_services(recipe, "A live check")
-    recipe.monitor.require_extras()
     with session.setting_variables():
-        plans = plan_services(recipe, replay=any(each.replays for each in sources))
+        plans = plan_services(recipe)
     files = fetch_weights(recipe, training=False)
     session.start(plans)
     session.wait(_check(recipe, sources, files, session.addresses(recipe), session.api_key))

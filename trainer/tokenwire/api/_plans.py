@@ -1,20 +1,19 @@
-"""The servers that are started for a recipe: what they need, and their command lines."""
+"""The servers that are started for a recipe: what they need, and where they run."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from tokenwire.api._options import Options, command_line, policy_options, render_options, teacher_options
 from tokenwire.api._placement import Place, alone, place
 from tokenwire.core import InputError
 from tokenwire.core._access import is_loopback
 from tokenwire.core._extras import require_extra
 from tokenwire.core._logs import say
-from tokenwire.core._renderer import dump_renderer
 from tokenwire.recipe import Recipe
-from tokenwire.rollouts._served import ServedConfig
+from tokenwire.rollouts import FrozenModelConfig
 from tokenwire.services._hardware import gpus, pick_engine
 
 
@@ -30,6 +29,11 @@ class Plans(NamedTuple):
     policies: list[Plan]
     teachers: list[Plan]
     apart: bool
+    max_off_policy_steps: int
+
+
+def teachers_to_start(recipe: Recipe) -> list[FrozenModelConfig]:
+    return [each for each in recipe.teachers if not each.base_url]
 
 
 def require_services(recipe: Recipe, part: str) -> None:
@@ -38,6 +42,7 @@ def require_services(recipe: Recipe, part: str) -> None:
         teacher.api_key("")
         teacher.all_headers()
     require_extra("local" if recipe.absent_urls else "train", part)
+    recipe.monitor.require_extras()
 
 
 def fetch_weights(recipe: Recipe, *, training: bool = True) -> Path:
@@ -45,14 +50,14 @@ def fetch_weights(recipe: Recipe, *, training: bool = True) -> Path:
     from tokenwire.models._files import fetch
 
     files = fetch(recipe.model, weights=training or not recipe.policy.urls)
-    for teacher in (each for each in recipe.teachers if not each.base_url):
+    for teacher in teachers_to_start(recipe):
         fetch(teacher.name, weights=True)
     return files
 
 
-def plan_services(recipe: Recipe, *, replay: bool, training: bool = True) -> Plans:
+def plan_services(recipe: Recipe, *, training: bool = True) -> Plans:
     """For those without a URL. If one needs a GPU, it also confines a process that is `training` to the trainer's."""
-    urls, teachers, present = recipe.policy.urls, [each for each in recipe.teachers if not each.base_url], gpus()
+    urls, teachers, present = recipe.policy.urls, teachers_to_start(recipe), gpus()
     policy_places: Sequence[Place | None] = [] if urls else [None]
     teacher_places: Sequence[Place | None] = [None] * len(teachers)
     if present and not (training or urls):
@@ -62,24 +67,22 @@ def plan_services(recipe: Recipe, *, replay: bool, training: bool = True) -> Pla
         os.environ["CUDA_VISIBLE_DEVICES"] = placement.trainer
         say(f"the trainer has GPU {placement.trainer}")
         policy_places, teacher_places = [] if urls else placement.policies, placement.teachers
-    renderer = [] if recipe.renderer is None else [f"--renderer={json.dumps(dump_renderer(recipe.renderer))}"]
-    more = (["--sampling-mask"] if replay else []) + (
-        [f"--lora={recipe.lora.model_dump_json()}"] if recipe.lora else []
-    )
     remote = bool(urls) and not any(is_loopback(urlsplit(url).hostname or "") for url in urls)
+    apart = len(present) > 1 or (bool(present) and remote)
     return Plans(
-        [] if recipe.render.url else [Plan(["render", f"--model={recipe.model}", *renderer], {})],
-        [_plan("policy", recipe.model, recipe.policy, where, more) for where in policy_places],
-        [_plan("teacher", each.name, each, where, []) for each, where in zip(teachers, teacher_places, strict=True)],
-        apart=len(present) > 1 or (bool(present) and remote),
+        [] if recipe.render.url else [Plan(command_line("render", render_options(recipe)), {})],
+        [_plan("policy", policy_options(recipe), where) for where in policy_places],
+        [_plan("teacher", teacher_options(each), where) for each, where in zip(teachers, teacher_places, strict=True)],
+        apart=apart,
+        max_off_policy_steps=int(apart) if recipe.max_off_policy_steps is None else recipe.max_off_policy_steps,
     )
 
 
-def _plan(role: str, model: str, config: ServedConfig, where: Place | None, more: list[str]) -> Plan:
-    engine, why = pick_engine(config.engine)
-    if config.vllm_flags and engine != "vllm":
+def _plan(role: str, options: Options, where: Place | None) -> Plan:
+    engine, why = pick_engine(options["engine"])
+    if options["flags"] and engine != "vllm":
         raise InputError(f"{role}.vllm_flags cannot take effect: {why}.", param=f"{role}.vllm_flags")
-    say(f"{role} {model}: {why}" + (f"; it has {where.memory:.0%} of GPU {where.gpu}" if where else ""))
+    say(f"{role} {options['model']}: {why}" + (f"; it has {where.memory:.0%} of GPU {where.gpu}" if where else ""))
     share = [f"--gpu-memory-utilization={where.memory}"] if where and engine == "vllm" else []
-    ours = [role, f"--model={model}", f"--engine={engine}", f"--dtype={config.dtype}", *more]
-    return Plan([*ours, "--", *share, *config.vllm_flags], {"CUDA_VISIBLE_DEVICES": where.gpu} if where else {})
+    arguments = command_line(role, options | {"engine": engine, "flags": [*share, *options["flags"]]})
+    return Plan(arguments, {"CUDA_VISIBLE_DEVICES": where.gpu} if where else {})

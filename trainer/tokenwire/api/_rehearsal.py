@@ -57,7 +57,8 @@ async def rehearse(source: Source, encode: Callable[[str], list[int]]) -> None:
     """Only a dataset's reward function fails it. Other environments may need more of a model than a script gives."""
     environment, task = source.environment, source.environment.train_tasks[0]
     if environment.no_reward_reason:
-        return say(f"{source.name} has no reward, and {source.algo.type} needs none")
+        say(f"{source.name} has no reward, and {source.algo.type} needs none")
+        return
     answer = task.answer[0] if isinstance(task.answer, list) and task.answer else task.answer
     replies = [str(answer) if isinstance(answer, str | int | float) and str(answer) else _ANOTHER, _WRONG]
     voice = Voice(client=cast(InferenceClient, _Script(replies, encode)), params=source.params)
@@ -65,12 +66,12 @@ async def rehearse(source: Source, encode: Callable[[str], list[int]]) -> None:
     say(f"{source.name}: the reward of {printable(task.origin or 'the first task')}, for replies made up here:")
     for index in range(len(replies)):
         say(_outcome([trace for trace in traces if trace.episode == index]))
-    for trace in [trace for trace in traces if trace.failure][:1]:
-        assert trace.failure
-        if isinstance(environment, Dataset) and not trace.failure.detail.startswith("No reward applies"):
-            raise InputError(drop_line(trace), param="reward")
-        say(f"warning: {drop_line(trace)}")
-    return None
+    for trace in traces:
+        if trace.failure:
+            if isinstance(environment, Dataset) and not trace.failure.detail.startswith("No reward applies"):
+                raise InputError(drop_line(trace), param="reward")
+            say(f"warning: {drop_line(trace)}")
+            break
 
 
 def _outcome(episode: list[Trace]) -> str:

@@ -9,7 +9,7 @@ def report(folder: str | Path, *others: str | Path, out: str | Path | None = Non
     """Writes one HTML page about a run, or one that compares it with `others`. The default is `folder`/report.html."""
     from tokenwire.report import write_report
 
-    return write_report([Path(each) for each in (folder, *others)], Path(out) if out else None)
+    return write_report([folder, *others], out)
 
 
 def report_at_end(folder: Path) -> None:

@@ -71,16 +71,14 @@ def _lead(
         if not launch and (absent := " and ".join(recipe.absent_urls)):
             raise InputError(f"`train` starts no service, and {name} lacks {absent}. Set them, or use `tokenwire run`.")
         require_services(recipe, "A run")
-        recipe.monitor.require_extras()
         from tokenwire.trainer._connect import connect
         from tokenwire.trainer._folder import RunFolder
 
         sources = recipe.sources()
         with session.setting_variables():
-            plans = plan_services(recipe, replay=any(each.replays for each in sources))
-            if recipe.max_off_policy_steps is None:
-                recipe = recipe.model_copy(update={"max_off_policy_steps": int(plans.apart)})
-            fit_torch(2 if recipe.max_off_policy_steps and not plans.apart else 1)
+            plans = plan_services(recipe)
+            fit_torch(2 if plans.max_off_policy_steps and not plans.apart else 1)
+        recipe = recipe.model_copy(update={"max_off_policy_steps": plans.max_off_policy_steps})
         for each in sources:
             session.open(each)
         files = fetch_weights(recipe)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenwire.api._blocking import BlockingLoop
 from tokenwire.api._launcher import LocalService
-from tokenwire.api._plans import Plan, Plans
+from tokenwire.api._plans import Plan, Plans, teachers_to_start
 from tokenwire.core._access import resolve_key
 from tokenwire.core._logs import say
 from tokenwire.core._telemetry import switch_off_telemetry
@@ -67,7 +67,7 @@ class Session(ExitStack):
         """The recipe's, and those of the services that were started, once they are ready."""
         from tokenwire.trainer._connect import Addresses
 
-        own = zip((each for each in recipe.teachers if not each.base_url), self._services["teacher"], strict=True)
+        own = zip(teachers_to_start(recipe), self._services["teacher"], strict=True)
         urls = Addresses(
             recipe.render.url or self._services["render"][0].wait_ready(),
             recipe.policy.urls or [service.wait_ready() for service in self._services["policy"]],

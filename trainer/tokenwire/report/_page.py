@@ -17,7 +17,7 @@ from tokenwire.report._recipes import settings
 from tokenwire.report._run import Run, read_runs
 
 
-def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
+def write_report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path:
     """One page on the runs in `folders`, which compares them if there are several. Gives its path.
 
     `out` is a file, or a folder to write report.html into. By default it is the first of `folders`.

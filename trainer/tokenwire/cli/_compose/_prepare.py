@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel
 
-from tokenwire.api._plans import Plan, fetch_weights, plan_services, require_services
+from tokenwire.api._plans import Plan, fetch_weights, plan_services, require_services, teachers_to_start
 from tokenwire.cli._compose._plans import KEY_FILE, PORT, ContainerPlan, Role, replace_file, write_plans
 from tokenwire.core import InputError
 from tokenwire.core._access import API_KEY_VARIABLE, resolve_key
@@ -29,15 +29,15 @@ def prepare_run(source: str, overrides: list[str], out: Path | None, state: Path
     """The working directory is the user's FOLDER."""
     with _advice("A container sees only FOLDER, which is the checkout by default. Give paths relative to it."):
         recipe = load_recipe(source, overrides)
-        replay = any(each.replays for each in recipe.sources())
-    teachers = [each for each in recipe.teachers if not each.base_url]
+        recipe.sources()  # bad data is refused before a server loads
+    teachers = teachers_to_start(recipe)
     if len(teachers) > 1:
         names = " and ".join(each.name for each in teachers)
         raise InputError(f"There is one teacher container, for {names}. Give all but one a base_url.")
     if present := gpus():  # there is one policy container too
         os.environ[_GPU_VARIABLE] = ",".join(present[: 2 + len(teachers)])
-    servers = plan_services(recipe, replay=replay)
-    connected = _connected(recipe, teachers, apart=servers.apart)
+    servers = plan_services(recipe)
+    connected = _connected(recipe).model_copy(update={"max_off_policy_steps": servers.max_off_policy_steps})
     out = out or Path("runs", Path(source).stem)
     _check_out(out, connected)
     os.environ[API_KEY_VARIABLE] = resolve_key() or _own_key(state / KEY_FILE)
@@ -63,9 +63,9 @@ def _serving(plans: list[Plan]) -> ContainerPlan:
     return ContainerPlan(arguments=["serve", role, "--host=0.0.0.0", *options], environment=environment)
 
 
-def _connected(recipe: Recipe, teachers: list[FrozenModelConfig], *, apart: bool) -> Recipe:
+def _connected(recipe: Recipe) -> Recipe:
     """With a container's URL for each service that has none."""
-    own = [each.key for each in teachers]
+    own = [each.key for each in teachers_to_start(recipe)]
 
     def point(value: Any) -> Any:
         if isinstance(value, FrozenModelConfig) and value.key in own:
@@ -78,7 +78,6 @@ def _connected(recipe: Recipe, teachers: list[FrozenModelConfig], *, apart: bool
         "render": recipe.render.model_copy(update={"url": recipe.render.url or _url(Role.RENDER)}),
         "policy": recipe.policy.model_copy(update=_STARTED | {"urls": recipe.policy.urls or [_url(Role.POLICY)]}),
         "monitor": recipe.monitor.model_copy(update=_MONITOR if recipe.monitor.port is None else {}),
-        "max_off_policy_steps": int(apart) if recipe.max_off_policy_steps is None else recipe.max_off_policy_steps,
     }
     connected: Recipe = point(recipe).model_copy(update=changes)
     return connected
