@@ -3,7 +3,7 @@ import transformers
 from renderers import Qwen3RendererConfig
 
 from tests.support import CONTEXT, plain_logprobs, serving, tiny_module
-from tokenwire.clients import InferenceClient, RenderClient
+from tokenwire.clients import InferenceClient, RenderClient, TeacherClient
 from tokenwire.core import ChatMLRendererConfig, InputError, SamplingParams, ServiceError
 from tokenwire.services import render
 
@@ -35,6 +35,12 @@ async def test_output_is_never_cut_at_the_context_in_silence(render_url, policy_
     async with InferenceClient(render_url, policy_url) as client:
         with pytest.raises(InputError, match=f"do not fit the context.*{CONTEXT} tokens"):
             await client.generate(CHAT, SamplingParams(max_tokens=CONTEXT))
+
+
+async def test_wrong_model_name_is_not_taken_for_a_missing_route(policy_url):
+    async with TeacherClient(policy_url, "another", check_model=False) as teacher:
+        with pytest.raises(ServiceError, match=r"This server has .*, not another"):
+            await teacher.score([5, 6], None)
 
 
 async def test_clients_own_renderer_takes_effect(qwen3, policy_url):

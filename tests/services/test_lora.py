@@ -174,8 +174,15 @@ async def test_adapter_outlasts_a_request_that_hung_up_until_vllm_has_heard_of_i
 def test_vllm_on_a_gpu_refuses_float32_before_it_starts(monkeypatch):
     monkeypatch.setattr(_lora, "gpus", lambda: ["0"])
     with pytest.raises(InputError, match="no float32"):
-        _lora.lora_flags(LORA, "float32")
-    assert "--max-lora-rank=32" in _lora.lora_flags(LoraConfig(rank=17), "auto")
+        _lora.lora_flags(LORA, "float32", [])
+    assert "--max-lora-rank=32" in _lora.lora_flags(LoraConfig(rank=17), "auto", [])
+
+
+@pytest.mark.parametrize("flag", ["--api-server-count={}", "--api_server_count {}", "--api-server {}", "-asc {}"])
+def test_adapter_has_one_api_server_and_more_are_refused(flag):
+    assert "--api-server-count=1" in _lora.lora_flags(LORA, "auto", [*flag.format(1).split(), "-dp", "2"])
+    with pytest.raises(InputError, match="--api-server-count must be 1"):
+        _lora.lora_flags(LORA, "auto", flag.format(2).split())
 
 
 @pytest.mark.parametrize(("text", "message"), [("{rank: 4}", "not valid JSON"), ('{"rnak": 4}', "Did you mean rank")])

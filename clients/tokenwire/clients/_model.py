@@ -80,6 +80,7 @@ class ModelClient(ServiceClient):
                 f"{self._peer.name}, which is {card.max_model_len} tokens. Shorten one of them.",
                 param="max_tokens",
             )
+        refusal = None
         # Defaults are sent too, or the server fills them in from the model's generation_config.json.
         if self._has_token_api:
             try:
@@ -88,7 +89,13 @@ class ModelClient(ServiceClient):
                 # vLLM answers 403 where the route is switched off, and 404 where it is too old to have it.
                 if error.status not in (403, 404):
                     raise
-        reply = await self._peer.call("POST", "/v1/completions", CompletionResponse, completion_request(request))
+                refusal = error
+        try:
+            reply = await self._peer.call("POST", "/v1/completions", CompletionResponse, completion_request(request))
+        except ServiceError as error:
+            if refusal and error.status == 404:  # the first 404 may have been for the model's name
+                raise ServiceError(f"{refusal}\n{error}", status=404) from None
+            raise
         self._has_token_api = False
         return reply.as_generated()
 

@@ -17,9 +17,7 @@ from tokenwire.core._access import API_KEY_VARIABLE
 from tokenwire.services._body import JsonRoute
 from tokenwire.services._errors import ErrorReply, RefusalError, answer_errors, error_response
 from tokenwire.services._loader import Loader
-from tokenwire.services._requests import RequestMetrics, WatchRequests
-
-_OPEN_PATHS = ("/health", "/ready", "/metrics")
+from tokenwire.services._requests import PROBES, RequestMetrics, WatchRequests
 
 
 def create_service(
@@ -55,7 +53,7 @@ def create_service(
     app.router.route_class = JsonRoute
     answer_errors(app)
     if api_key:
-        app.add_middleware(_RequireKey, api_key=api_key, open_paths=(*_OPEN_PATHS, *open_paths))
+        app.add_middleware(_RequireKey, api_key=api_key, open_paths=(*PROBES, *open_paths))
     app.add_middleware(WatchRequests, metrics=RequestMetrics(metrics))
 
     @app.get("/health")

@@ -31,7 +31,10 @@ def gpus() -> list[str]:
 
 def vllm_command() -> list[str]:
     given = os.environ.get(VLLM_VARIABLE, "").strip()
-    words = [given] if shutil.which(given) else shlex.split(given) or ["vllm"]
+    try:
+        words = [given] if shutil.which(given) else shlex.split(given) or ["vllm"]
+    except ValueError as error:
+        raise InputError(f"{VLLM_VARIABLE} is not a command line: {error}. Quote it as for a shell.") from None
     # Beside this Python too, for a virtual environment that is not activated.
     program = shutil.which(words[0]) or shutil.which(words[0], path=Path(sys.executable).parent)
     if program:

@@ -5,8 +5,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-_VARIABLE = "OMP_NUM_THREADS"
-
 
 def fit_torch(sharers: int = 1, quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:
     """For `sharers` processes that compute at once. Call it before torch is imported. The user's setting wins."""
@@ -19,4 +17,4 @@ def fit_torch(sharers: int = 1, quota: Path = Path("/sys/fs/cgroup/cpu.max")) ->
         cores = min(present, math.ceil(allowed / period))
     # Threads that outnumber the cores spin while they wait for each other, which is many times slower.
     if cores // sharers < present:
-        os.environ.setdefault(_VARIABLE, str(max(cores // sharers, 1)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // sharers, 1)))

@@ -30,12 +30,13 @@ class ModelEngine(Protocol):
     async def detokenize(self, ids: list[int]) -> Detokenized | Response: ...
 
 
+def check_model(asked: object, served: str) -> None:
+    if asked not in (None, served):
+        raise RefusalError(404, f"This server has {served}, not {asked!s:.200}.", "model")
+
+
 def add_model_routes(app: FastAPI, model: str, loader: Loader[ModelEngine]) -> None:
     pending = Gauge("tokenwire_pending_sequences", "Sequences that wait or are sampled.", registry=app.state.metrics)
-
-    def check_name(name: str | None) -> None:
-        if name not in (None, model):
-            raise RefusalError(404, f"This server has {model}, not {name}.", "model")
 
     @app.get("/v1/models")
     async def models() -> ModelList:
@@ -44,7 +45,7 @@ def add_model_routes(app: FastAPI, model: str, loader: Loader[ModelEngine]) -> N
     @app.post("/inference/v1/generate", response_model=GenerateResponse)
     async def generate(body: GenerateRequest, request: Request) -> Any:
         """Sample from token ids, or score them with `prompt_logprobs`."""
-        check_name(body.model)
+        check_model(body.model, model)
         work = asyncio.create_task((await loader.get()).generate(body))
         hangup = asyncio.ensure_future(request.receive())  # the body is read, so all that can come is a disconnect
         pending.inc(body.sampling_params.n)
@@ -63,7 +64,7 @@ def add_model_routes(app: FastAPI, model: str, loader: Loader[ModelEngine]) -> N
     @app.post("/detokenize", response_model=Detokenized)
     async def detokenize(body: DetokenizeIds) -> Any:
         """What ids mean to this model, so that a client can compare it with its own vocabulary."""
-        check_name(body.model)
+        check_model(body.model, model)
         return await (await loader.get()).detokenize(body.tokens)
 
 

@@ -19,10 +19,12 @@ log = logging.getLogger(__name__)
 TOKENS = "tokenwire.tokens"
 """The key of a request's scope under which its route leaves the tokens that it has handled, by kind."""
 
+PROBES = ("/health", "/ready", "/metrics")
+
 _HEADER = REQUEST_ID_HEADER.encode()
 _is_safe = re.compile(rb"[A-Za-z0-9_.:-]{1,128}").fullmatch
 _BUCKETS = (0.0005, 0.001, 0.0025, *Histogram.DEFAULT_BUCKETS[:-1], 30, 60, 120, 300, 600)
-_POLLED = ("/health", "/ready", "/metrics", "/weights/claims/{run}")
+_POLLED = (*PROBES, "/weights/claims/{run}")
 
 
 class RequestMetrics:

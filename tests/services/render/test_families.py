@@ -15,7 +15,7 @@ from tests import vocabularies
 from tests.conversations import TOOLS, assistant, call, dialogues, replies, result, texts, tool, user
 from tokenwire.clients import Completion
 from tokenwire.core import InputError, ParsedMessage, parse_renderer
-from tokenwire.core._render_api import ConfigRequest
+from tokenwire.core._render_api import ConfigRequest, RenderRequest
 from tokenwire.core._renderer import RENDERER_FAMILIES
 from tokenwire.rollouts import Models, Task, Trace, Turn
 from tokenwire.rollouts._sample import branches
@@ -188,6 +188,15 @@ def test_odd_tool_is_rendered_or_refused(service_of, family, schema, properties,
 @pytest.mark.parametrize("family", ["chatml", "qwen3", "muse-glimmer"])
 def test_family_is_inferred_from_the_template(folder_of, family):
     assert RenderService(str(folder_of(family)), None).config(ConfigRequest()).renderer.name == family
+
+
+def test_template_with_transformers_generation_tags_gives_its_family_and_default_system_message(tiny, tmp_path):
+    template = shutil.copytree(tiny, tmp_path / "model") / "chat_template.jinja"
+    system = "{% if messages[0].role != 'system' %}<|im_start|>system\nBe brief.<|im_end|>\n{% endif %}"
+    marked = "{% generation %}{{ m.content }}{%- endgeneration %}"
+    template.write_text(system + template.read_text().replace("{{ m.content }}", marked))
+    request = RenderRequest(messages=[user()], include=["text"])
+    assert RenderService(str(template.parent), None).render(request)["text"].startswith("<|im_start|>system\nBe brief.")
 
 
 def test_family_is_not_guessed_for_a_template_that_none_reproduces(tiny, tmp_path):

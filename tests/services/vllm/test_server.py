@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import TOKENWIRE, answers, model_server, save_model, tiny_module, vllm_command
 from tokenwire.clients import WeightsClient
-from tokenwire.core import MismatchError, ServiceError
+from tokenwire.core import InputError, MismatchError, ServiceError
 from tokenwire.models._causal import CausalModel
 from tokenwire.services import _hardware
 from tokenwire.services.vllm._command import arguments, environment
@@ -84,6 +84,13 @@ def test_only_a_cpu_gets_the_cpus_flags_and_the_users_come_last(tiny):
     assert set(on_gpu) - set(on_cpu) == {"--dtype=auto"}
     assert {"--dtype=float32", "--max-model-len=256", "--no-enable-chunked-prefill"} < set(on_cpu)
     assert on_gpu[-1] == on_cpu[-1] == "--seed=1"
+
+
+@pytest.mark.parametrize(("given", "message"), [("no-such-vllm -x", "names no-such-vllm"), ("'vllm", "Quote it")])
+def test_bad_vllm_command_is_refused_with_its_variable(monkeypatch, given, message):
+    monkeypatch.setenv("TOKENWIRE_VLLM", given)
+    with pytest.raises(InputError, match=f"TOKENWIRE_VLLM .*{message}"):
+        _hardware.vllm_command()
 
 
 def test_vllm_gets_no_key_no_development_mode_and_no_kubernetes_port(monkeypatch):

@@ -54,7 +54,7 @@ def _diagnose(family: Family, request: BridgeRequest, messages: list[Message]) -
 
 
 def _name_results(family: Family, request: BridgeRequest) -> None:
-    """These families write a tool's name above its result. Their calls have no ids, so results go by order."""
+    """By their order, since these families' sampled calls have no ids."""
     messages = request.messages
     results = [index for index, message in enumerate(messages) if message["role"] == "tool"]
     if all(messages[index].get("name") for index in results):

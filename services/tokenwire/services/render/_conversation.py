@@ -10,7 +10,7 @@ from tokenwire.core._limits import too_deep
 from tokenwire.services.render._families import Family
 from tokenwire.services.render._vocabulary import Vocabulary
 
-NAMES_TOOL_RESULTS = ("gpt-oss", "muse-glimmer")
+NAMES_TOOL_RESULTS = ("gpt-oss", "muse-glimmer")  # they write a tool's name above its result
 
 # For each message these go through the others, so their time grows with the square of the count.
 _RESCAN_MESSAGES, _MOST_RESCANNED = ("gpt-oss", "deepseek-v4", "gemma4"), 2**14
@@ -105,7 +105,7 @@ def _read(text: str) -> Any:
 
 
 def _name_results(messages: list[Message]) -> None:
-    """These families write a tool's name above its result, where OpenAI's clients send only the call's id."""
+    """By the call's id, which is all that OpenAI's clients send."""
     names = {}
     for message in messages:
         names.update({call["id"]: call["function"]["name"] for call in message.get("tool_calls", ()) if "id" in call})

@@ -1,6 +1,7 @@
 """Runs a model's own chat template. It is evidence at start-up, and never renders a request."""
 
 import json
+import re
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -10,6 +11,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenwire.core import Message, Tool
 from tokenwire.services.render._vocabulary import Vocabulary
+
+# transformers' own tag, which marks what an assistant wrote. To the text it is a block that does nothing, as `with` is.
+_GENERATION = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
 
 
 def apply_template(vocabulary: Vocabulary, messages: list[Message], tools: list[Tool] | None = None) -> str | None:
@@ -29,7 +33,7 @@ def _compile(source: str) -> Template:
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = _to_json
     jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-    return jinja.from_string(source)
+    return jinja.from_string(_GENERATION.sub(r"\1with", source))
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -133,7 +133,7 @@ class VllmEngine:
             async with connections.take() as http:
                 reply = await http.request(method, path, **options)
         except httpx.TransportError as error:
-            raise RefusalError(502, f"vLLM does not answer: {error!r}") from None
+            raise no_answer(error) from None
         return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
 
     def _wait_for(self, vllm: subprocess.Popen[bytes], socket: Path) -> dict[str, Any]:
@@ -160,6 +160,10 @@ class VllmEngine:
             name: (self.staging.offsets[name], spec.nbytes, spec.shape) for name, spec in self.staging.specs.items()
         }
         layout.write_text(json.dumps({"path": self.staging.path, "tensors": tensors}))
+
+
+def no_answer(error: httpx.TransportError) -> RefusalError:
+    return RefusalError(502, f"vLLM does not answer: {error!r}")
 
 
 def _ended(code: int) -> Exception:

@@ -1,27 +1,34 @@
 """What it takes to run vLLM on an adapter, while clients see one model whose weights change."""
 
+import re
+from collections.abc import Sequence
+
 from fastapi import Response
 from pydantic_core import from_json, to_json
 
 from tokenwire.core import InputError, LoraConfig
 from tokenwire.core._engines import Dtype
-from tokenwire.services._body import parse_body
-from tokenwire.services._errors import RefusalError
 from tokenwire.services._hardware import gpus
 from tokenwire.services.vllm._adapters import Adapter
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no other limit, and pads a smaller adapter
-# Listed, because a route that ignored `model` would sample from the base without a sign.
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/tokenize")
+_API_SERVERS = re.compile(r"(?<!\S)(?:--api[-_]s[\w-]*|-asc)[= ](\S+)")  # vLLM also takes a flag's first letters
 
 
-def lora_flags(config: LoraConfig, dtype: Dtype) -> list[str]:
+def lora_flags(config: LoraConfig, dtype: Dtype, given: Sequence[str]) -> list[str]:
+    """Ours, once the user's `given` ones have been checked."""
     if dtype == "float32" and gpus():
         raise InputError("vLLM's LoRA kernels for a GPU have no float32. Use bfloat16, float16 or --engine embedded.")
+    if set(_API_SERVERS.findall(" ".join(given))) - {"1"}:
+        raise InputError(
+            "vLLM's --api-server-count must be 1 with LoRA, because only one API server learns of each adapter. "
+            "Leave it out, and start more policy replicas instead."
+        )
     return [
         "--enable-lora",
         f"--max-lora-rank={next(rank for rank in _RANKS if rank >= config.rank)}",
         "--max-loras=2",  # or a new version's requests wait for all of the old one's
+        "--api-server-count=1",  # or it follows --data-parallel-size
     ]
 
 
@@ -34,15 +41,3 @@ def stamped(reply: Response, model: str, adapter: Adapter) -> Response:
         for span in choice["weight_versions"] or ():
             span["version"] = adapter.version
     return Response(to_json(body), media_type="application/json")
-
-
-def read_passed_on(path: str, body: bytes, model: str) -> dict[str, object]:
-    """The body of a request for one of vLLM's own routes. Refuses what might not reach the committed adapter."""
-    if path not in _ROUTES:
-        raise RefusalError(404, f"With --lora, {path} is not passed on to vLLM. These are: {', '.join(_ROUTES)}.")
-    fields = parse_body(body, 400)
-    if not isinstance(fields, dict):
-        raise InputError("The body must be a JSON object.")
-    if fields.get("model") not in (None, "", model):
-        raise RefusalError(404, f"This server has {model}, not {fields['model']!s:.200}.", "model")
-    return fields

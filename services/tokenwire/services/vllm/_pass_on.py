@@ -1,0 +1,68 @@
+"""vLLM's other routes, such as /v1/chat/completions, which the service only passes on."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+
+import httpx
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.routing import Match
+
+from tokenwire.core import InputError
+from tokenwire.services._body import parse_body, read_body
+from tokenwire.services._errors import RefusalError
+from tokenwire.services._loader import Loader
+from tokenwire.services._model_routes import check_model
+from tokenwire.services.vllm._engine import VllmEngine, no_answer
+
+# Listed, because a route that ignored `model` would sample from the base without a sign.
+_LORA_ROUTES = ("/v1/chat/completions", "/v1/completions", "/tokenize")
+
+
+def add_other_routes(app: FastAPI, model: str, loader: Loader[VllmEngine]) -> None:
+    """Call it last: it takes every path that has no route yet."""
+    ours = list(app.routes)
+
+    @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False)
+    async def pass_on(request: Request) -> Response:
+        if any(route.matches(request.scope)[0] is Match.PARTIAL for route in ours):
+            raise HTTPException(405)
+        body, engine = await read_body(request.scope, request.receive), await loader.get()
+        target = httpx.URL(raw_path=b"/" + request.scope["raw_path"].lstrip(b"/"))
+        async with AsyncExitStack() as stack:
+            if engine.adapters and request.method != "GET":
+                fields = _read_for_adapter(target.path, body, model)
+                if adapter := await stack.enter_async_context(engine.adapters.use()):
+                    body = to_json(fields | {"model": adapter.name})
+            http = await stack.enter_async_context(engine.connections.take())
+            headers = {"content-type": "application/json"}
+            asking = http.stream(request.method, target, content=body, params=request.url.query, headers=headers)
+            try:
+                reply = await stack.enter_async_context(asking)
+            except httpx.TransportError as error:
+                raise no_answer(error) from None
+            if reply.status_code == 404 and b'"error"' not in await reply.aread():
+                raise HTTPException(404)
+            return StreamingResponse(
+                _chunks(reply, stack.pop_all()), reply.status_code, media_type=reply.headers.get("content-type")
+            )
+
+
+async def _chunks(reply: httpx.Response, held: AsyncExitStack) -> AsyncIterator[bytes]:
+    """The connection and the adapter are `held` until the reply has ended."""
+    async with held:
+        async for chunk in reply.aiter_bytes():
+            yield chunk
+
+
+def _read_for_adapter(path: str, body: bytes, model: str) -> dict[str, object]:
+    """Refuses what might not reach the committed adapter."""
+    if path not in _LORA_ROUTES:
+        raise RefusalError(404, f"With --lora, {path} is not passed on to vLLM. These are: {', '.join(_LORA_ROUTES)}.")
+    fields = parse_body(body, 400)
+    if not isinstance(fields, dict):
+        raise InputError("The body must be a JSON object.")
+    check_model(fields.get("model") or None, model)
+    return fields
