@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 from tokenwire.clients import InferenceClient, RenderClient, TeacherClient
 from tokenwire.clients._model import Sampled
-from tokenwire.core import VersionSpan
+from tokenwire.core import VersionSpan, parse_renderer
 from tokenwire.core._generate_api import ModelCard
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts import Environment, EnvironmentConfig, Models, Task
@@ -12,6 +12,12 @@ from tokenwire.rollouts._collector import Collector
 from tokenwire.rollouts._versions import Versions
 
 HELLO = Task(prompt=[{"role": "user", "content": "Hello"}])
+QUIET = parse_renderer({"name": "qwen3", "enable_thinking": False})
+
+
+def call(name, arguments):
+    """A tool call as Qwen3 writes it. `arguments` is text, so that it can be malformed."""
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 class Scripted(TeacherClient):

@@ -51,6 +51,19 @@ def test_set_reaches_tables_lists_and_the_renderer():
     assert recipe.renderer == Qwen3RendererConfig(enable_thinking=False)
 
 
+@pytest.mark.parametrize(
+    ("name", "overrides", "replays"),
+    [
+        ("quickstart", [], False),
+        ("quickstart", ["env.0.sampling.top_k=5"], True),
+        ("quickstart", ["sampling.top_p=0.9", "env.0.sampling.top_p=1.0"], False),
+        ("reverse-sft", ["sampling.top_p=0.9"], False),
+    ],
+)
+def test_only_a_cut_that_the_policy_samples_with_is_replayed(name, overrides, replays):
+    assert load_recipe(name, overrides).replays == replays
+
+
 def test_set_keeps_a_date_as_text():
     recipe = load_recipe("quickstart", ["renderer.name=gpt-oss", "renderer.conversation_start_date=2026-01-02"])
     assert recipe.renderer.conversation_start_date == "2026-01-02"

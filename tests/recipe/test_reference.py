@@ -5,31 +5,57 @@ from pathlib import Path
 
 from tokenwire.recipe._commented import as_toml
 from tokenwire.recipe._keys import _meanings, all_keys, tag_of
+from tokenwire.rollouts import EnvironmentConfig
+from tokenwire.rollouts._config import SamplingConfig, SamplingOverrides
 
 DOCS = Path(__file__).parents[2] / "docs"
 KEYS = [key for key in all_keys() if key.table[:1] != ("renderer",)]  # a renderer's options are its library's
+TYPED = [key for key in KEYS if {"algo", "env", "loss"} & set(key.table)]
+HEADINGS = {"FrozenModelConfig": "Teachers", "LengthPenalty": "Length penalty", "RewardPart": "Rewards"}
 
 
-def row(key):
+def default_of(key):
     if key.default is None:
-        default = "required" if key.field.is_required() else "none"
-    else:
-        default = "" if key.classes else f"`{as_toml(key.default)}`"
-    return f"| `{key.dotted}` | {default} | {key.meaning} |"
+        return "required" if key.field.is_required() else "none"
+    return "" if key.classes else f"`{as_toml(key.default)}`"
+
+
+def heading_of(key):
+    if issubclass(key.owner, EnvironmentConfig) and key.name in EnvironmentConfig.model_fields:
+        return "Environments"
+    return HEADINGS.get(key.owner.__name__) or tag_of(key.owner)[1]
+
+
+def table_rows():
+    """Of the pages on types. A row is about those in its `type` column, or else about the heading above it."""
+    for page in ("algorithms", "environments", "rewards", "ecosystem", "recipes"):
+        text = (DOCS / f"{page}.md").read_text()
+        for block in text[text.index("## Loss") if page == "recipes" else 0 :].split("\n\n"):
+            if block.startswith("#"):
+                about = block.strip("#` ")
+            elif block.startswith("|"):
+                names, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in block.splitlines())
+                for row in (dict(zip(names, cells, strict=True)) for cells in rows):
+                    yield from ((each, row) for each in re.findall("`(.*?)`", row.get("`type`", "")) or [about])
 
 
 def test_table_of_keys_is_what_the_classes_say():
     section = (DOCS / "recipes.md").read_text().partition("\n## Keys\n")[2].partition("\n## ")[0]
-    rows = [row(key) for key in KEYS if not {"algo", "env", "loss"} & set(key.table)]
+    rows = [f"| `{key.dotted}` | {default_of(key)} | {key.meaning} |" for key in KEYS if key not in TYPED]
     assert [line for line in section.splitlines() if line.startswith("| `")] == rows
 
 
-def test_each_type_and_key_of_the_algorithms_environments_and_losses_is_named_in_the_docs():
-    pages = ("algorithms", "environments", "rewards", "recipes", "ecosystem")
-    text = "".join(path.read_text() for path in DOCS.glob("*.md") if path.stem in pages)
-    keys = [key for key in KEYS if key.table[:1] in (("algo",), ("env",), ("loss",))]
-    words = {tag_of(key.owner)[1] if key.name == "type" else key.name for key in keys}
-    assert {word for word in words if not re.search(rf"[`.]{word}[` ]|{word} [(=]", text)} == set()
+def test_tables_of_the_algorithms_environments_and_losses_have_exactly_their_keys_and_defaults():
+    keys = [key for key in TYPED if key.name != "type" and key.owner is not SamplingOverrides]
+    found = {(about, row["key"], row["default"]) for about, row in table_rows() if "default" in row}
+    assert found == {(heading_of(key), f"`{key.name}`", default_of(key)) for key in keys}
+    assert SamplingOverrides.model_fields.keys() == SamplingConfig.model_fields.keys()  # as environments.md says
+
+
+def test_tables_have_exactly_the_built_in_types():
+    found = {about for about, row in table_rows() if "default" in row or "`type`" in row}
+    types = {key.default for key in TYPED if key.name == "type" and key.table[-1] in ("algo", "env", "loss")}
+    assert found == {*types, "Environments", *HEADINGS.values()}
 
 
 def test_every_key_has_a_meaning_and_every_meaning_a_key():

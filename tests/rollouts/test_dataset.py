@@ -6,8 +6,8 @@ import json
 import pyarrow.parquet
 import pytest
 
-from tests.scripted import collecting, first_group
-from tokenwire.core import InputError, TrainingError, parse_renderer
+from tests.scripted import QUIET, call, collecting, first_group
+from tokenwire.core import InputError, TrainingError
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts._evaluation import evaluate
 
@@ -143,12 +143,8 @@ async def test_function_that_always_fails_stops_the_run_with_its_traceback(rende
 
 async def test_tools_are_named_in_the_recipe(qwen3_url, tmp_path, mine):
     def script(prompt, seed):
-        called = '<tool_call>\n{"name": "double", "arguments": {"n": 21}}\n</tool_call>'
-        return prompt.partition("<tool_response>\n")[2][:2] or called
+        return prompt.partition("<tool_response>\n")[2][:2] or call("double", '{"n": 21}')
 
-    given = settings(
-        save(tmp_path / "a.json", [{"prompt": "2 * 21?", "answer": 42}]), tools=[f"{mine}:double"], eval_size=0
-    )
-    renderer = parse_renderer({"name": "qwen3", "enable_thinking": False})
-    group = await first_group(qwen3_url, script, *given, renderer=renderer)
+    path = save(tmp_path / "a.json", [{"prompt": "2 * 21?", "answer": 42}])
+    group = await first_group(qwen3_url, script, *settings(path, tools=[f"{mine}:double"], eval_size=0), renderer=QUIET)
     assert [(trace.reward, len(trace.turns)) for trace in group.traces] == [(1, 2)] * 2

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from tests.scripted import collecting, first_group
-from tokenwire.core import parse_renderer
+from tests.scripted import QUIET, call, collecting, first_group
 from tokenwire.rollouts._evaluation import evaluate
 from tokenwire.rollouts.environments import _alphabet_sort, _calculator, _reverse
 from tokenwire.rollouts.environments._reverse import Reverse
@@ -68,10 +67,9 @@ async def test_calculator_needs_both_tools(few_held_out, qwen3_url, tools, rewar
         if len(results) == tools:
             return f"It is {int(results[-1]):,}."
         name, a, b = ("add", results[0], c) if results else ("multiply", a, b)
-        return f'<tool_call>\n{{"name": "{name}", "arguments": {{"a": {a}, "b": {b}}}}}\n</tool_call>'
+        return call(name, f'{{"a": {a}, "b": {b}}}')
 
-    renderer = parse_renderer({"name": "qwen3", "enable_thinking": False})
-    assert (await held_out(qwen3_url, script, "calculator", renderer=renderer)).reward == reward
+    assert (await held_out(qwen3_url, script, "calculator", renderer=QUIET)).reward == reward
 
 
 async def test_nim_is_zero_sum_and_only_perfect_play_beats_the_held_out_opponent(render_url):

@@ -5,16 +5,10 @@ import threading
 
 import pytest
 
-from tests.scripted import HELLO, collecting, first_group, playing
+from tests.scripted import HELLO, QUIET, call, collecting, first_group, playing
 from tokenwire.core import ServiceError, TrainingError, parse_renderer
 from tokenwire.rollouts import Task
 from tokenwire.rollouts._tools import Toolbox
-
-QUIET = parse_renderer({"name": "qwen3", "enable_thinking": False})
-
-
-def call(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def look_up(code: str, copies: int = 1) -> dict:
@@ -121,15 +115,35 @@ async def test_episodes_at_one_prompt_share_a_request_and_sample_as_if_alone(ren
 
     replies = []
     for play, first in ((two_turns, 4), (staggered, 1)):
-        async with collecting(render_url, lambda _, seed: str(seed), "batch.group_size=4", env=playing(play)) as (
-            c,
-            model,
-        ):
+        async with collecting(render_url, lambda _, seed: str(seed), env=playing(play, group_size=4)) as (c, model):
             traces = (await anext(c.batches())).traces
             assert model.requests[0].n == first
             replies.append([turn.text for trace in traces for turn in trace.turns])
     assert replies[0] == replies[1]
     assert len(set(replies[0])) == 8
+
+
+async def test_turn_that_is_cancelled_and_taken_again_leaves_nothing_for_a_later_episode(render_url):
+    abandoned, retaken = [], asyncio.Event()
+
+    def script(prompt, seed):
+        abandoned[0].cancel()
+        return "Anna"
+
+    async def impatient(task, episode):
+        agent = episode.agent()
+        if episode.index == 0:
+            abandoned.append(asyncio.create_task(agent.reply(task.prompt)))
+            await asyncio.wait(abandoned)
+            await agent.reply()
+            retaken.set()
+        else:
+            await retaken.wait()
+            await agent.reply(task.prompt)
+        agent.reward = episode.index
+
+    group = await first_group(render_url, script, env=playing(impatient))
+    assert (abandoned[0].cancelled(), group.advantages) == (True, [-0.5, 0.5])
 
 
 async def test_untrainable_agent_gets_no_advantage_and_is_in_no_mean(render_url):
@@ -209,6 +223,16 @@ async def test_time_that_the_model_takes_is_not_the_environments(render_url):
 
         model.sample = slowly
         assert (await anext(collector.batches())).groups[0].advantages == [-0.5, 0.5]
+
+
+async def test_wait_that_is_untimed_does_not_count_against_the_timeout(render_url):
+    async def queued(task, episode):
+        with episode.untimed():
+            await asyncio.sleep(0.6)
+        await two_turns(task, episode)
+
+    group = await first_group(render_url, lambda *_: "Anna", env=playing(queued, timeout=0.5))
+    assert [trace.reward for trace in group.traces] == [0, 1]
 
 
 async def test_failed_service_stops_the_run_even_if_the_environment_swallows_it(render_url):

@@ -7,13 +7,11 @@ from pathlib import Path
 import pytest
 from fastapi import FastAPI
 
-from tests.scripted import collecting, first_group, playing
+from tests.scripted import QUIET, call, collecting, first_group
 from tests.support import read_rows, serving, unavailable, weights_of
-from tokenwire.core import InputError, ServiceError, parse_renderer
+from tokenwire.core import InputError, ServiceError
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts.environments._verifiers import VerifiersConfig
-
-QUIET = parse_renderer({"name": "qwen3", "enable_thinking": False})
 
 
 @pytest.fixture(autouse=True)
@@ -65,11 +63,7 @@ async def test_turns_of_a_game_extend_the_sampled_ids(qwen3_url):
     def script(prompt, seed):
         return ["Hel", "l", "o"] + ["!"] * (seed % 2)
 
-    async with collecting(qwen3_url, script, "algo.type=debug", env=game("Secrets", size=20), renderer="chatml") as (
-        c,
-        _,
-    ):
-        group = (await anext(c.batches())).groups[0]
+    group = await first_group(qwen3_url, script, "algo.type=debug", env=game("Secrets", size=20), renderer="chatml")
     for trace, sample in zip(group.traces, group.samples, strict=True):
         assert trace.parents() == [None, 0, 1] and trace.info["stop_condition"] == "max_turns"
         sampled = [token for turn in trace.turns for token in turn.completion.completion_ids]
@@ -87,10 +81,7 @@ async def test_reply_that_the_taskset_rewrites_starts_a_new_sample(render_url):
 
 
 async def test_tool_server_answers_calls_within_one_sample(qwen3_url, monkeypatch):
-    def call(name, code):
-        return f'<tool_call>\n{{"name": "{name}", "arguments": {{"code": "{code}"}}}}\n</tool_call>'
-
-    calls = [call("look_up", "007"), call("ask", "007"), call("look_up", "008")]
+    calls = [call("look_up", '{"code": "007"}'), call("ask", '{"code": "007"}'), call("look_up", '{"code": "008"}')]
 
     def script(prompt, seed):
         assert "Finds an agent." in prompt
@@ -174,18 +165,6 @@ async def test_concurrency_bounds_the_episodes_in_play(render_url):
         model.sample = slow
         await anext(collector.batches())
     assert inside == [1, 1]
-
-
-async def test_wait_that_is_untimed_does_not_count_against_the_timeout(render_url):
-    async def play(task, episode):
-        with episode.untimed():
-            await asyncio.sleep(0.6)
-        agent = episode.agent()
-        await agent.reply(task.prompt)
-        agent.reward = episode.index
-
-    group = await first_group(render_url, obedient, env=playing(play, timeout=0.5))
-    assert [trace.reward for trace in group.traces] == [0, 1]
 
 
 def answers(tasks):

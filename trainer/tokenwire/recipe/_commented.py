@@ -107,4 +107,4 @@ def as_toml(value: Any) -> str:
         return "{" + ", ".join(f"{key} = {as_toml(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(as_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False).replace("e-0", "e-") if isinstance(value, float) else json.dumps(value)
+    return json.dumps(value).replace("e-0", "e-") if isinstance(value, float) else json.dumps(value)

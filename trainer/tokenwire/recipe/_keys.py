@@ -18,7 +18,7 @@ from tokenwire.rollouts import AlgorithmConfig, EnvironmentConfig, algorithms, e
 
 _KINDS: dict[type[BaseModel], tuple[type[BaseModel], ...]] = {
     AlgorithmConfig: algorithms.BUILT_IN,
-    EnvironmentConfig: environments._BUILT_IN,
+    EnvironmentConfig: environments.BUILT_IN,
     BaseRendererConfig: tuple(RENDERER_FAMILIES.values()),
 }
 

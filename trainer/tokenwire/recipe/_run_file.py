@@ -16,5 +16,5 @@ def read_run_file(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / 'run.json'} is damaged, or is not tokenwire's.") from None
     if newer:
-        raise InputError(f"{folder} has format {run['format']}, and this tokenwire reads up to {FORMAT}.")
+        raise InputError(f"{folder} has format {run['format']}, and this tokenwire reads up to {FORMAT}. Upgrade it.")
     return run

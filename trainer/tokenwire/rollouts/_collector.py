@@ -78,7 +78,8 @@ class Collector:
             if state["tasks"][source.name] != source.fingerprint:
                 raise InputError(
                     f"--resume cannot go on with {source.name}: its training prompts, or their order, have changed "
-                    "since the checkpoint. Some would be trained twice, and some never."
+                    "since the checkpoint. Some would be trained twice, and some never. "
+                    "Put them back, or start a new run."
                 )
 
     def at(self, version: int) -> Models:

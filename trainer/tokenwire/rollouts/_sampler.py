@@ -37,7 +37,7 @@ class GroupSampler:
         self.fatal: Exception | None = None
         self._seed = seed
         self._shared: dict[Hashable, asyncio.Task[Any]] = {}
-        self._waiting: dict[Hashable, list[int]] = {}
+        self._waiting: dict[Hashable, tuple[object, list[int]]] = {}
 
     async def aclose(self) -> None:
         for task in self._shared.values():
@@ -85,7 +85,7 @@ class GroupSampler:
 
     async def _sample(self, prompt_ids: list[int], tools: list[Tool] | None, seed: int, episode: int) -> Completion:
         voice, key = self.voice, (tuple(prompt_ids), json.dumps(tools), seed)
-        episodes = self._waiting.setdefault(key, [])
+        ticket, episodes = self._waiting.setdefault(key, (object(), []))  # who comes later makes a new request
         episodes.append(episode)
 
         async def request() -> dict[int, Completion]:
@@ -99,7 +99,7 @@ class GroupSampler:
             )
             return dict(zip(sorted(episodes), (each for reply in replies for each in reply), strict=True))
 
-        return (await self._once((key, episodes[0]), request))[episode]
+        return (await self._once(ticket, request))[episode]
 
     async def _text(self, completion: Completion) -> str:
         if completion.message.reasoning_content is None and not completion.message.tool_calls:

@@ -49,7 +49,7 @@ class Source:
                 raise InputError(f"{env.label} should have a list of Task in {split}, not {tasks!r:.60}.")
         if algo.uses_rewards and environment.no_reward_reason:
             raise InputError(f"{algo.type} learns from rewards, but {environment.no_reward_reason}")
-        Toolbox(environment.tools)
+        Toolbox(environment.tools)  # refuses a function that cannot be a tool
         return cls(
             name=env.label,
             environment=environment,

@@ -15,7 +15,7 @@ from tokenwire.rollouts.environments._propose_reverse import ProposeReverseConfi
 from tokenwire.rollouts.environments._reverse import ReverseConfig
 from tokenwire.rollouts.environments._verifiers import VerifiersConfig
 
-_BUILT_IN = (
+BUILT_IN = (
     DatasetConfig,
     ReverseConfig,
     AlphabetSortConfig,
@@ -25,4 +25,4 @@ _BUILT_IN = (
     VerifiersConfig,
     ReasoningGymConfig,
 )
-AnyEnvironment = Annotated[EnvironmentConfig, kind_of(EnvironmentConfig, *_BUILT_IN), SerializeAsAny()]
+AnyEnvironment = Annotated[EnvironmentConfig, kind_of(EnvironmentConfig, *BUILT_IN), SerializeAsAny()]

@@ -36,7 +36,8 @@ class Attempts:
 class Environment(ABC):
     """`best_reward`, where it is known, tells a solved task from one that gives no signal.
 
-    `tools` are those that a task's prompt is rendered with, for the checks at start-up.
+    `tools` are those that a task's prompt is rendered with, for the checks at start-up. `no_reward_reason` refuses an
+    algorithm that needs rewards. With `times_its_scoring`, `score` is not held to the config's `timeout`.
     """
 
     train_tasks: Sequence[Task] = ()

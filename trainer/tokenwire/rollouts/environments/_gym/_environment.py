@@ -24,10 +24,8 @@ class ReasoningGym(Environment):
     times_its_scoring = True
 
     def __init__(self, config: ReasoningGymConfig) -> None:
-        options, tagged = (
-            json.dumps({"seed": 0, **config.options, "size": config.size}, default=str),
-            config.answer == "tagged",
-        )
+        options = json.dumps({"seed": 0, **config.options, "size": config.size}, default=str)
+        tagged = config.answer == "tagged"
         entries, tag_prompt, baseline = generate(config.task, options)
         system = tag_prompt if config.system is None and tagged else config.system
         lead = [{"role": "system", "content": system}] if system else []
