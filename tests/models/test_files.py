@@ -1,7 +1,13 @@
 import pytest
+from huggingface_hub.utils import enable_progress_bars
 
 from tests.support import SMOLLM2
 from tokenwire.models import _files
+
+
+@pytest.fixture(autouse=True)
+def bars_on():
+    enable_progress_bars()  # loading a model, as an earlier test may have, switches them off
 
 
 def test_cached_model_is_fetched_without_a_progress_bar(smollm2, capsys, monkeypatch):
