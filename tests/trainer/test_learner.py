@@ -37,7 +37,7 @@ def test_tree_and_padded_gradients_agree(kind, settings, budget, monkeypatch):
     """The middle budget also has every pass run again for the backward one, in small blocks and chunks."""
     if budget == 30:
         monkeypatch.setattr(_attention, "_BLOCK", 7)
-        monkeypatch.setattr(_attention, "_MOST_NODES_KEPT", 0)
+        monkeypatch.setattr(_attention, "_MOST_KEYS_KEPT", 0)
         monkeypatch.setattr(_scorer, "_LOGITS_AT_ONCE", 2 * VOCAB)
     module = tiny_module(kind, **settings)
     samples = mixed_batch(module)
@@ -145,10 +145,10 @@ def test_memory_for_the_backward_pass_has_no_logits_and_no_square_of_the_length(
         return sum(storages.values())
 
     monkeypatch.setattr(_scorer, "_LOGITS_AT_ONCE", 50 * 20_000)
-    monkeypatch.setattr(_attention, "_MOST_NODES_KEPT", 256)
+    monkeypatch.setattr(_attention, "_MOST_KEYS_KEPT", 256)
     learner = learner_for(tiny_module(vocab_size=20_000), "trainer.activation_checkpointing=false")
     short, long = kept_bytes(200), kept_bytes(2000)
-    assert long <= 10 * short
+    assert long <= 10.1 * short  # the trees have 598 and 5,998 nodes
     assert long < 4000 * 20_000 * 4 / 4  # a quarter of the logits
     learner = learner_for(tiny_module(vocab_size=20_000))
     assert kept_bytes(2000) < long / 5

@@ -1,6 +1,6 @@
 """Token sequences as a tree, so that a model runs each distinct prefix once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ class PrefixTree:
         self.parents: list[int] = []
         self.depths: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
+        self._run_starts: list[int] = []  # a run is consecutive nodes, each the child of the one before
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -35,6 +36,7 @@ class PrefixTree:
         self.parents.append(parent)
         self.depths.append(self.depths[parent] + 1 if parent >= 0 else 0)
         self._children[parent, token] = node
+        self._run_starts.append(self._run_starts[parent] if 0 <= parent == node - 1 else node)
         return node
 
     def add(self, tokens: Iterable[int]) -> list[int]:
@@ -54,7 +56,7 @@ class PrefixTree:
             if parent >= start:
                 rows[row] = rows[parent - start]
             else:
-                rows[row, list(self._lineage(parent))] = True
+                self._mark_lineage(rows[row], parent)
             rows[row, node] = True
         return rows
 
@@ -66,10 +68,16 @@ class PrefixTree:
             renumbered[node] = tree.append(renumbered[parent] if parent >= 0 else parent, self.tokens[node])
         return tree
 
-    def _lineage(self, node: int) -> Iterator[int]:
+    def _mark_lineage(self, row: NDArray[np.bool_], node: int) -> None:
+        alone = []
         while node >= 0:
-            yield node
-            node = self.parents[node]
+            first = self._run_starts[node]
+            if first == node:
+                alone.append(node)
+            else:
+                row[first : node + 1] = True
+            node = self.parents[first]
+        row[alone] = True
 
 
 def cut_to_budget(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:

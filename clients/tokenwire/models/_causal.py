@@ -15,6 +15,9 @@ from tokenwire.core._lora import PEFT_PREFIX
 _DTYPE_NAMES = {getattr(torch, name): short for name, short in SAFETENSORS_DTYPES.items()}
 TORCH_DTYPES = {short: dtype for dtype, short in _DTYPE_NAMES.items()}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
+TRUNK, BRANCH = (1, 2, 3, 4, 5, 6), (1, 2, 7, 8)
+"""The tree that each shortcut is tried on. It is taken only if `BRANCH` gets the logits of `plain_logits`."""
+
 _LOADING = threading.Lock()  # transformers patches its own classes while it loads, and two loads undo each other
 
 
@@ -87,6 +90,11 @@ class CausalModel:
         logits: torch.Tensor = self._forward(tree, nodes, 0, use_cache=False).logits[0]
         return logits
 
+    def plain_logits(self, ids: Sequence[int]) -> torch.Tensor:
+        """Of one sequence, with the model's own mask and positions."""
+        logits: torch.Tensor = self.module(input_ids=self._ids(ids)[None], use_cache=False).logits[0]
+        return logits
+
     def extend(self, tree: PrefixTree, nodes: Sequence[int], start: int, cache: Any) -> tuple[torch.Tensor, Any]:
         """`logits`, running only the nodes from `start` on: `cache` holds those before. Returns the grown cache."""
         output = self._forward(tree, nodes, start, cache=cache, use_cache=True)
@@ -128,10 +136,9 @@ class CausalModel:
             return "not all of its layers are full attention"
         if (getattr(self.config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
             return "its position encoding depends on the longest sequence"
-        tree, second = PrefixTree(), [1, 2, 7, 8]
-        tree.add([1, 2, 3, 4, 5, 6])
-        path = tree.add(second)
-        plain = self.module(input_ids=self._ids(second)[None], use_cache=False).logits[0]
+        tree, plain = PrefixTree(), self.plain_logits(BRANCH)
+        tree.add(TRUNK)
+        path = tree.add(BRANCH)
         try:
             agrees = (self.logits(tree, path) - plain).abs().max() <= 1e-4 * plain.abs().max()
         except (TypeError, ValueError, RuntimeError, IndexError):

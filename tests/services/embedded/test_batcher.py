@@ -9,8 +9,9 @@ from tests.support import CONTEXT, END, plain_logprobs, tiny_module
 from tokenwire.core import LoraConfig
 from tokenwire.core._generate_api import GenerateParams, GenerateRequest
 from tokenwire.models._causal import CausalModel
+from tokenwire.services.embedded import _attention
 from tokenwire.services.embedded._batcher import Batcher
-from tokenwire.services.embedded._cache import can_gather
+from tokenwire.services.embedded._cache import GatheredCache, can_gather
 from tokenwire.services.embedded._distribution import Distribution
 from tokenwire.services.embedded._stream import Stream
 
@@ -50,8 +51,9 @@ def logprobs(stream):
         ("mamba", {}),
     ],
 )
-def test_crowd_of_requests_gets_the_logprobs_of_plain_passes(kind, settings):
-    """Staggered arrivals, prompts in pieces, a queue and cache compaction, all at once."""
+def test_crowd_of_requests_gets_the_logprobs_of_plain_passes(kind, settings, monkeypatch):
+    """Staggered arrivals, prompts in pieces, a queue, cache compaction, and keys both copied and read in place."""
+    monkeypatch.setattr(_attention, "_LONG_RUN", 16)
     module, rng, streams = tiny_module(kind, **settings), random.Random(0), []
     batcher = Batcher(CausalModel(module), cache_tokens=150, pass_tokens=16)
     for seed in range(16):
@@ -115,6 +117,21 @@ def test_attention_grows_no_faster_than_the_number_of_streams(monkeypatch):
             submit(batcher, [first, *PROMPT], n=8, max_tokens=8)
         drain(batcher)
     assert pairs[1] < 12 * pairs[0]
+
+
+def test_long_prompt_is_not_copied_for_each_sampled_token(monkeypatch):
+    monkeypatch.setattr(_attention, "_LONG_RUN", 16)
+    batcher = Batcher(CausalModel(tiny_module()))
+    submit(batcher, PROMPT, max_tokens=4)
+    batcher.step("v")
+    batcher.step("v")
+    ((_, (run, copied), _),) = batcher._cache._attention._blocks
+    assert (run, len(copied)) == (slice(0, len(PROMPT) + 1), 0)
+
+
+@pytest.mark.parametrize(("head_size", "nodes"), [(16, 2**15), (512, 2**14), (2048, 2**13)])
+def test_cache_holds_more_nodes_where_they_are_small(head_size, nodes):
+    assert GatheredCache(CausalModel(tiny_module(num_hidden_layers=2, head_dim=head_size))).room() == nodes
 
 
 @pytest.fixture

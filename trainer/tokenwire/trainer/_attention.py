@@ -2,7 +2,7 @@
 
 Number the nodes in depth-first order. A node's descendants then have the numbers from its own up to its `end`, so
 two comparisons tell whether a query sees a key. FlexAttention makes a block mask of that. Elsewhere each block of
-queries attends to just the keys that one of them sees.
+queries attends to just the keys that one of them sees. A long first sequence gets plain causal attention.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from tokenwire.core import PrefixTree
 
 NAME = "tokenwire_tree"
 _BLOCK = 256
-_MOST_NODES_KEPT = 2048  # past this, a block's keys and mask are made again for the backward pass
+_MOST_KEYS_KEPT = 2**14  # over all blocks. Past this, their keys and masks are made again for the backward pass
 
 
 class TreeLayout:
@@ -37,14 +37,15 @@ class TreeLayout:
             free[max(parent, -1)], free[node] = starts[node] + sizes[node], starts[node] + 1
         self._start = torch.tensor(starts, device=device)
         self._end = self._start + torch.tensor(sizes, device=device)
-        self._is_chain = sizes == list(range(len(tree), 0, -1))
+        chain = next((node for node in range(1, len(tree)) if tree.parents[node] != node - 1), len(tree))
+        self._chain = chain if chain >= min(_BLOCK, len(tree)) else 0
         self._flex = flex
 
     def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
         return (self._start[keys] <= self._start[queries]) & (self._start[queries] < self._end[keys])
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        if self._is_chain:
+        if self._chain == len(self._start):
             return sdpa_attention_forward(module, query, key, value, None, **options)[0]
         if self._flex:
             return flex_attention_forward(module, query, key, value, self._block_mask, **options)[0]
@@ -55,16 +56,21 @@ class TreeLayout:
             return sdpa_attention_forward(module, own, *seen, mask, **options)[0]
 
         run: Callable[..., Tensor] = block
-        if len(self._start) > _MOST_NODES_KEPT:
+        if sum(len(keys) for _, keys in self._blocks) > _MOST_KEYS_KEPT:
             run = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([run(*pair, own) for pair, own in zip(self._blocks, query.split(_BLOCK, 2), strict=True)], 1)
+        first, *others = query.split([self._chain, *(len(queries) for queries, _ in self._blocks)], 2)
+        parts = [run(*pair, own) for pair, own in zip(self._blocks, others, strict=True)]
+        if self._chain:
+            seen = key[:, :, : self._chain], value[:, :, : self._chain]
+            parts.insert(0, sdpa_attention_forward(module, first, *seen, None, **options)[0])
+        return torch.cat(parts, 1)
 
     @cached_property
     def _blocks(self) -> list[tuple[Tensor, Tensor]]:
         nodes, start = torch.arange(len(self._start), device=self._start.device), self._start
         return [
             (queries, nodes[(start <= start[queries].max()) & (self._end > start[queries].min())])
-            for queries in nodes.split(_BLOCK)
+            for queries in nodes[self._chain :].split(_BLOCK)
         ]
 
     @cached_property

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tokenwire.core import PrefixTree
 from tokenwire.core._tree import cut_to_budget
 from tokenwire.rollouts._sample import Sample
+from tokenwire.trainer._in_place import logprobs_at
 
 Pick = tuple[Sample, Sequence[int]]
 """A sample, and the ascending positions whose logprobs are wanted. There is at least one, and none is 0."""
@@ -60,13 +61,12 @@ class MicroBatch:
     def _read(self, head: Callable[[Tensor], Tensor], first: int, reads: Sequence[_Read], states: Tensor) -> Tensor:
         logits = head(states)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        everything = (logits / logits.new_tensor(self._temperatures[first : first + len(states)])[:, None]).log_softmax(
-            -1
-        )
+        if set(temperatures := self._temperatures[first : first + len(states)]) != {1}:
+            logits = logits / logits.new_tensor(temperatures)[:, None]
         width = max(len(read.kept) for read in reads)
         table = [[read.row - first, read.target, *read.kept, *[-1] * (width - len(read.kept))] for read in reads]
         rows, ids = torch.tensor(table, device=logits.device).tensor_split([1], dim=1)
-        picked = everything[rows, ids]
+        picked = logprobs_at(logits, rows, ids)
         if not width:
             return picked[:, 0]
         # Where the sampler kept only some tokens, a logprob is among those.

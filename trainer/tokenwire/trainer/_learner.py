@@ -18,6 +18,7 @@ from tokenwire.rollouts._sample import Sample
 from tokenwire.trainer import _tensors
 from tokenwire.trainer._attention import flex_problem
 from tokenwire.trainer._disturbance import Disturbance
+from tokenwire.trainer._in_place import accumulate_in_place
 from tokenwire.trainer._layout import MicroBatch, Pick, deal
 from tokenwire.trainer._loss import Tokens, loss, mismatch_kl
 from tokenwire.trainer._optimizer import Optimizer
@@ -88,8 +89,8 @@ class Learner:
             shard(self._scorer, whole, ranks, TORCH_DTYPES[self.dtype])
         else:
             self._scorer.to(ranks.device)
-            # The few rows in use are added to the gradient, in place of a second table that is mostly zeros.
-            model.module.get_input_embeddings().sparse = ranks.device.type == "cpu"
+            if ranks.device.type == "cpu":
+                accumulate_in_place(model.module)
         self._trained = model.trained()
         rounded = None if served in ("F32", self.dtype) else TORCH_DTYPES[served]
         for frozen in (local(each) for each in model.module.parameters() if rounded and not each.requires_grad):
@@ -107,8 +108,10 @@ class Learner:
     def step(self, step: int, samples: Sequence[Sample]) -> Update:
         """The weights change only if the batch has something to learn from, and passes the checks."""
         picks: list[Pick] = [(sample, positions) for sample in samples if (positions := sample.trained_positions())]
-        self._optimizer.zero_grad()
-        trained, checked = self.accumulate(picks) if picks else Measures(), Measures()
+        trained = checked = Measures()
+        if picks:
+            self._optimizer.zero_grad()
+            trained = self.accumulate(picks)
         if trained.mismatch_kl is None:
             # Nothing that these weights sampled is trained, but some of it is compared, so no step goes unchecked.
             own = [(each, positions) for each in samples if not each.stale and (positions := each.sampled_positions())]

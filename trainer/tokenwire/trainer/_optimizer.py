@@ -49,8 +49,8 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         for each in self._parameters.values():
-            if each.grad is not None:
-                each.grad.zero_()
+            assert each.grad is not None
+            each.grad.zero_()
 
     def descend(self, step: int, lr: float) -> float:
         """Returns the gradient's norm before clipping."""

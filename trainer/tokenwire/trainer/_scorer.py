@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tokenwire.core import PrefixTree
-from tokenwire.models._causal import CausalModel, dense_mask
+from tokenwire.models._causal import BRANCH, TRUNK, CausalModel, dense_mask
 from tokenwire.trainer import _attention
 from tokenwire.trainer._layout import MicroBatch
 
@@ -30,11 +30,10 @@ class Traits:
     @torch.no_grad()
     def of(cls, model: CausalModel) -> "Traits":
         """Each shortcut is taken only if it gives the logits of a plain pass."""
-        traits, tree, ids = cls(model.no_tree_reason), PrefixTree(), [1, 2, 7, 8]
+        traits, tree, plain = cls(model.no_tree_reason), PrefixTree(), model.plain_logits(BRANCH)
         if not model.no_tree_reason:
-            tree.add([1, 2, 3, 4, 5, 6])
-        nodes = tree.add(ids)
-        plain = model.module(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0]
+            tree.add(TRUNK)
+        nodes = tree.add(BRANCH)
         replaceable = not model.no_tree_reason and model.config._attn_implementation == "sdpa"
         for tried in ({"own_head": False}, {"blocks": replaceable}):
             candidate = replace(traits, **tried)
@@ -94,8 +93,9 @@ class Scorer(torch.nn.Module):
         return states
 
     def head(self, states: Tensor) -> Tensor:
+        """A new tensor, which the caller may overwrite."""
         if self.traits.own_head:
-            return states
+            return states.clone()
         logits: Tensor = self.module.get_output_embeddings()(states)
         scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
         logits = logits if scale == 1 else logits * scale

@@ -1,7 +1,7 @@
 """Attention for a CPU, in which a node pays for its ancestors and not for the whole tree."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,25 @@ NAME = "tokenwire_engine"
 # Costs, in units of one row attending to one key.
 _BLOCK_COST = 1500
 _GATHER_COST = 6
+# So few rows take longer to copy their keys than to attend to them, and read a run of so many nodes where it lies.
+# That is for float32 only: SDPA keeps the scores of a 16-bit model in float32, and plain products would not.
+_FEW_ROWS, _LONG_RUN = 32, 256
+
+
+class _Block(NamedTuple):
+    """`pieces` index the nodes that one of the `rows` sees, and `mask` has a column for each of those."""
+
+    rows: slice
+    pieces: list[slice | torch.Tensor]
+    mask: torch.Tensor
 
 
 class TreeAttention:
-    """Keeps each layer's keys and values, a row for each node, in tensors that have room to grow."""
+    """Keeps each layer's keys and values, as (head, node, width), in tensors that have room to grow."""
 
     def __init__(self) -> None:
         self.stores: list[torch.Tensor] = []
-        self._blocks: list[tuple[slice, torch.Tensor, torch.Tensor]] = []
+        self._blocks: list[_Block] = []
         self._start = self._turn = 0
 
     def plan(self, tree: PrefixTree, start: int, dtype: torch.dtype) -> None:
@@ -31,46 +42,62 @@ class TreeAttention:
         visible = tree.mask(start)
         for rows in _cut(visible):
             nodes = np.flatnonzero(visible[rows].any(0))
-            mask = torch.where(torch.from_numpy(visible[rows].take(nodes, 1)), 0.0, -torch.inf).to(dtype)
-            self._blocks.append((rows, torch.from_numpy(nodes), mask))
+            runs = _long_runs(nodes) if rows.stop - rows.start <= _FEW_ROWS and dtype == torch.float32 else []
+            for run in runs:
+                nodes = nodes[(nodes < run.start) | (nodes >= run.stop)]
+            seen = np.concatenate([*(visible[rows, run] for run in runs), visible[rows].take(nodes, 1)], 1)
+            mask = torch.where(torch.from_numpy(seen), 0.0, -torch.inf).to(dtype)
+            self._blocks.append(_Block(rows, [*runs, torch.from_numpy(nodes)], mask))
 
     def keep(self, nodes: Sequence[int]) -> None:
         kept = torch.tensor(nodes)
         for store in self.stores:
-            store[: len(nodes)] = store.index_select(0, kept)
+            store[:, : len(nodes)] = store.index_select(1, kept)
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
         """Takes (head, node, width), and gives (node, head, width)."""
         heads, size, width = key.shape
-        store = self._write(torch.cat([key, value], -1).transpose(0, 1))
+        store = self._write(torch.cat([key, value], -1))
         # Query heads that share a key head become rows of one product, so the keys are read once.
         query = query.unflatten(0, (heads, -1)).transpose(1, 2).contiguous()
         group, parts = query.shape[2], []
-        for rows, nodes, mask in self._blocks:
-            seen = store.index_select(0, nodes).transpose(0, 1)[None]
-            parts.append(
-                torch.nn.functional.scaled_dot_product_attention(
-                    query[None, :, rows].flatten(2, 3),
-                    seen[..., :width],
-                    seen[..., width:],
-                    mask.repeat_interleave(group, 0),
-                    scale=scale,
-                )[0]
-            )
+        for rows, pieces, mask in self._blocks:
+            seen = [store[:, each] if isinstance(each, slice) else store.index_select(1, each) for each in pieces]
+            keys, values = zip(*(each.tensor_split([width], -1) for each in seen), strict=True)
+            own = query[:, rows].flatten(1, 2)
+            parts.append(_attend_to(own, keys, values, mask.repeat_interleave(group, 0), scale or width**-0.5))
         return torch.cat(parts, 1).view(heads, size, group, -1).transpose(0, 1).flatten(1, 2)
 
     def _write(self, entries: torch.Tensor) -> torch.Tensor:
         # Stores go by the order of calls, because a layer may attend twice or be run twice.
-        turn, start, end = self._turn, self._start, self._start + len(entries)
+        turn, start, end = self._turn, self._start, self._start + entries.shape[1]
         self._turn += 1
         if turn == len(self.stores):
-            self.stores.append(entries[:0])
-        if end > len(self.stores[turn]):
-            grown = entries.new_empty(2 * end, *entries.shape[1:])
-            grown[:start] = self.stores[turn][:start]
+            self.stores.append(entries[:, :0])
+        if end > self.stores[turn].shape[1]:
+            grown = entries.new_empty(len(entries), 2 * end, entries.shape[2])
+            grown[:, :start] = self.stores[turn][:, :start]
             self.stores[turn] = grown
-        self.stores[turn][start:end] = entries
+        self.stores[turn][:, start:end] = entries
         return self.stores[turn]
+
+
+def _attend_to(
+    query: torch.Tensor, keys: Sequence[torch.Tensor], values: Sequence[torch.Tensor], mask: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """As if the pieces of `keys`, and those of `values`, were joined."""
+    if len(keys) == 1:
+        inputs = query[None], keys[0][None], values[0][None]
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=scale)[0]
+    scores = torch.cat([query @ each.mT for each in keys], -1)
+    weights = torch.add(mask, scores, alpha=scale).softmax(-1).split([each.shape[1] for each in keys], -1)
+    return torch.stack([share @ each for share, each in zip(weights, values, strict=True)]).sum(0)
+
+
+def _long_runs(nodes: NDArray[np.intp]) -> list[slice]:
+    edges = np.flatnonzero(np.diff(nodes, prepend=-2, append=-2) != 1)
+    long = np.flatnonzero(np.diff(edges) >= _LONG_RUN)
+    return [slice(int(nodes[edges[at]]), int(nodes[edges[at + 1] - 1]) + 1) for at in long]
 
 
 def _cut(visible: NDArray[np.bool_]) -> Iterator[slice]:

@@ -20,17 +20,17 @@ class Batcher:
     the new nodes of a forward pass, and with them its mask and its logits.
     """
 
-    def __init__(self, model: CausalModel, *, cache_tokens: int = 8192, pass_tokens: int = 1024) -> None:
+    def __init__(self, model: CausalModel, *, cache_tokens: int | None = None, pass_tokens: int = 1024) -> None:
         self.waiting: deque[Stream] = deque()
         self.running: list[Stream] = []
         self._model = model
         favor_few_rows(model.module)
-        # Without a tree's mask, streams run one at a time and each prompt in one piece.
-        self._cache_tokens = 0 if model.no_tree_reason else cache_tokens
-        self._pass_tokens = float("inf") if model.no_tree_reason else pass_tokens
         self._tree = PrefixTree()
         self._new_cache: type[GatheredCache | MaskedCache] = GatheredCache if can_gather(model) else MaskedCache
         self._cache = self._new_cache(model)
+        # Without a tree's mask, streams run one at a time and each prompt in one piece.
+        self._cache_tokens = 0 if model.no_tree_reason else cache_tokens or self._cache.room()
+        self._pass_tokens = float("inf") if model.no_tree_reason else pass_tokens
 
     def clear_cache(self) -> None:
         self._tree, self._cache = PrefixTree(), self._new_cache(self._model)

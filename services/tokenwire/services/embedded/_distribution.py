@@ -31,7 +31,8 @@ class Distribution:
 
     def describe(self, token: int, alternatives: int) -> list[TokenLogprob]:
         """`token`, then those of the `alternatives` likeliest tokens that are not it."""
-        likeliest = torch.from_numpy(self._logprobs).topk(min(alternatives, len(self._logprobs))).indices.tolist()
+        count = min(alternatives, len(self._logprobs))
+        likeliest = torch.from_numpy(self._logprobs).topk(count).indices.tolist() if count else []
         return [self._entry(each) for each in dict.fromkeys([token, *likeliest])]
 
     @cached_property
