@@ -140,7 +140,7 @@ class CausalModel:
         tree.add(TRUNK)
         path = tree.add(BRANCH)
         try:
-            agrees = (self.logits(tree, path) - plain).abs().max() <= 1e-4 * plain.abs().max()
+            agrees = bool((self.logits(tree, path) - plain).abs().max() <= 1e-4 * plain.abs().max())
         except (TypeError, ValueError, RuntimeError, IndexError):
             agrees = False
         return None if agrees else "it does not follow a tree's mask"

@@ -18,7 +18,7 @@ def accumulate_in_place(module: torch.nn.Module) -> None:
 
 
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    outputs: Tensor = _Product.apply(inputs, layer.weight)
+    outputs: Tensor = _Product.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
     return outputs if layer.bias is None else outputs + layer.bias
 
 
@@ -41,7 +41,7 @@ class _Product(torch.autograd.Function):
 
 def logprobs_at(logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
     """`logits.log_softmax(-1)[rows, ids]`, for a column of rows. It overwrites `logits`."""
-    logprobs: Tensor = _LogprobsAt.apply(logits, rows, ids)
+    logprobs: Tensor = _LogprobsAt.apply(logits, rows, ids)  # type: ignore[no-untyped-call]
     return logprobs
 
 
