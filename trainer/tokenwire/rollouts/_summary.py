@@ -28,7 +28,7 @@ def score_lines(evaluation: Evaluation, when: str, before: float | None = None) 
         headline = f"held-out {evaluation.env} {when}, with no reward:"
     else:
         notes = [
-            f"{len(evaluation.scores)} prompts",
+            "1 prompt" if len(evaluation.scores) == 1 else f"{len(evaluation.scores)} prompts",
             f"{evaluation.dropped} more were dropped" if evaluation.dropped else "",
             f"baseline {baseline.reward:.2f}, {baseline.name}" if baseline else "",
             ", ".join(f"{name} {value:.2f}" for name, value in mean_metrics(evaluation.traces).items()),
@@ -42,7 +42,13 @@ def score_lines(evaluation: Evaluation, when: str, before: float | None = None) 
 
 def reply_line(trace: Trace) -> str:
     reward = "" if trace.reward is None else f"  reward {trace.reward:g}"
-    return f"  {trace.turns[-1].messages[-1].get('content')!r:.60} -> {trace.reply!r:.60}{reward}"
+    return f"  {_brief(trace.turns[-1].messages[-1].get('content'))} -> {_brief(trace.reply)}{reward}"
+
+
+def _brief(value: object) -> str:
+    """With both ends, since prompts often begin alike."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:24]}...{text[-33:]}"
 
 
 def drop_line(trace: Trace) -> str:
