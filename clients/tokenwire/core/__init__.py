@@ -1,4 +1,4 @@
-"""Wire types, the renderer config, errors, the prefix tree and log records. Nothing here uses the network."""
+"""Wire types, the renderer config, errors, the prefix tree, log records and atomic writes. It uses no network."""
 
 from tokenwire.core._errors import (
     InputError,

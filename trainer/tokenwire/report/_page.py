@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from tokenwire.core import InputError
+from tokenwire.core._files import replace_file
 from tokenwire.core._pages import BASE_STYLE, content_policy
 from tokenwire.report import _charts, _text, _tokens
 from tokenwire.report._draw import COLOURS, MOST_POINTS, Easel
@@ -27,14 +27,11 @@ def write_report(folders: Sequence[str | Path], out: str | Path | None = None) -
     path = path / "report.html" if path.is_dir() else path
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists and is not an .html file, so the report does not replace it.")
-    page, partial = _render(runs), path.with_name(f"{path.name}.{os.getpid()}.partial")
+    page = _render(runs)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(page, encoding="utf-8")
-        partial.replace(path)
+        replace_file(path, page, suffix=f"{os.getpid()}.partial")
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
         raise InputError(f"{path} cannot be written: {error.strerror}. Write the report somewhere else.") from None
     return path
 

@@ -10,7 +10,8 @@ import xxhash
 from pydantic import BaseModel, ValidationError
 
 from tokenwire.core import InputError, TrainingError
-from tokenwire.trainer._folder import RunFolder, sync
+from tokenwire.core._files import sync
+from tokenwire.trainer._folder import RunFolder
 
 log = logging.getLogger(__name__)
 FORMAT = 1

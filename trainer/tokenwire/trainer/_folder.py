@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tokenwire.core import InputError
+from tokenwire.core._files import replace_file, sync
 from tokenwire.recipe import Recipe, load_recipe
 from tokenwire.recipe._changes import check_resumable
 from tokenwire.recipe._run_file import FORMAT, read_run_file
@@ -61,7 +62,7 @@ class RunFolder:
 
     def mark_finished(self, steps: int | None) -> None:
         self._run["finished_steps"] = steps
-        self._write("run.json", json.dumps(self._run))
+        replace_file(self.path / "run.json", json.dumps(self._run) + "\n")
 
     def check_recipe(self, recipe: Recipe) -> None:
         """A run that failed before its first step has nothing that another recipe could spoil."""
@@ -69,7 +70,7 @@ class RunFolder:
             check_resumable(load_recipe(self.path / "recipe.json"), recipe)
 
     def write_recipe(self, recipe: Recipe) -> None:
-        self._write("recipe.json", recipe.model_dump_json(indent=2))
+        replace_file(self.path / "recipe.json", recipe.model_dump_json(indent=2) + "\n")
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
@@ -108,17 +109,3 @@ class RunFolder:
         self._run = {"format": FORMAT, "id": secrets.token_hex(4), "tokenwire": version("tokenwire")}
         self.mark_finished(None)
         self.write_recipe(recipe)
-
-    def _write(self, name: str, text: str) -> None:
-        partial = self.path / f"{name}.partial"
-        partial.write_text(text + "\n", encoding="utf-8")
-        sync(partial)
-        partial.replace(self.path / name)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

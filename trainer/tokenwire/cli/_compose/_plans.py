@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from tokenwire.core import InputError
+from tokenwire.core._files import replace_file
 
 KEY_FILE = "key"
 PORT = 8000
@@ -47,13 +48,6 @@ def hold_plan(role: Role, state: Path) -> tuple[ContainerPlan, int]:
     os.set_inheritable(lock, True)
     fcntl.flock(lock, fcntl.LOCK_SH)
     return json.loads(path.read_text()), lock
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Also one that another uid wrote."""
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def _is_held(path: Path) -> bool:

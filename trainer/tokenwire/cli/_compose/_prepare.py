@@ -11,9 +11,10 @@ import xxhash
 from pydantic import BaseModel
 
 from tokenwire.api._plans import Plan, fetch_weights, plan_services, require_services, teachers_to_start
-from tokenwire.cli._compose._plans import KEY_FILE, PORT, ContainerPlan, Role, replace_file, write_plans
+from tokenwire.cli._compose._plans import KEY_FILE, PORT, ContainerPlan, Role, write_plans
 from tokenwire.core import InputError
 from tokenwire.core._access import API_KEY_VARIABLE, resolve_key
+from tokenwire.core._files import replace_file
 from tokenwire.core._logs import say
 from tokenwire.recipe import Recipe, load_recipe
 from tokenwire.recipe._changes import check_resumable
