@@ -221,3 +221,10 @@ def test_request_that_is_greedy_or_has_no_top_k_gets_no_mask(batcher, params):
     (stream,) = submit(batcher, PROMPT, max_tokens=2, **params)
     drain(batcher)
     assert stream.choice.sampling_mask is None
+
+
+def test_logprob_of_a_near_certain_token_counts_the_whole_tail_of_a_large_vocabulary():
+    logits = torch.randn(151_936, generator=torch.Generator().manual_seed(0)) / 20
+    logits[5] = 16
+    (entry,) = Distribution(logits).describe(5, 0)
+    assert entry.logprob == pytest.approx(logits.double().log_softmax(-1)[5].item(), abs=1e-6)
