@@ -116,7 +116,9 @@ def serving(app, *, wait=True, host="127.0.0.1", port=0):
     """The app on a real socket, in a thread. Gives its URL."""
     with socket.create_server((host, port)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        # By default uvicorn closes an idle connection at the moment when httpx stops reusing it, and the two race.
+        config = uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1, timeout_keep_alive=75)
+        server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
