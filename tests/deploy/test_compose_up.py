@@ -67,9 +67,9 @@ def test_quickstart_reaches_its_score_through_restarts_of_the_policy_and_the_tra
         state = project.container(name)["State"]
         assert (state["Health"]["Status"], state["StartedAt"] < started) == ("healthy", True)
     assert "idles" in project.logs("teacher")
-    assert {uid for name in (*SERVERS, "trainer") for uid in uids(project, name)} == {OWNER}
 
-    project.wait_for_step(run, 2)
+    project.wait_for_step(run, 2)  # `--wait` can return before the trainer has given up root
+    assert {uid for name in (*SERVERS, "trainer") for uid in uids(project, name)} == {OWNER}
     project.compose("restart", "policy")
     project.wait_for_step(run, 5)
     assert project.container("trainer")["State"]["StartedAt"] == started
