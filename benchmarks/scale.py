@@ -16,14 +16,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from quickstart import peak_memory, rows
+from tokenwire.learner import Learner
 from tokenwire.models._causal import CausalModel
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts import Sample
-from tokenwire.trainer._learner import Learner
+from tokenwire.trainer._settings import learner_settings
 
 CASES = {"base": (1, 1), "10x the batch": (10, 1), "10x the length": (1, 10)}
 WORDS = ("red", "green", "river", "stone", "seven", "walk", "under", "bread", "light", "north")
@@ -50,9 +52,9 @@ def whole_step(folder: Path, batch: int, length: int) -> tuple[dict[str, Any], f
 
 def long_sample(result: Path) -> None:
     ids = random.Random(0).choices(range(151_936), k=2**15)
-    learner = Learner.start(CausalModel(llama(151_936, 64, 2)), load_recipe("quickstart"))
+    learner = Learner.start(CausalModel(llama(151_936, 64, 2)), learner_settings(load_recipe("quickstart")))
     started = time.perf_counter()
-    update = learner.step(1, [replace(Sample.plain(ids), ce_weights=[1.0] * len(ids))])
+    update = learner.step(1, [replace(Sample.plain(ids), ce_weights=np.ones(len(ids)))], 1e-5)
     result.write_text(json.dumps([update.tree_tokens, time.perf_counter() - started]), encoding="utf-8")
 
 

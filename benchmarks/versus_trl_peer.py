@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-import trl  # type: ignore[import-not-found]
+import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 

@@ -1,12 +1,17 @@
 """Batches for the learner, and their gradient as a padded batch gives it."""
 
+import copy
 import random
 from dataclasses import replace
 
 import torch
 
 from tests.support import make_sample, plain_logprobs
-from tokenwire.trainer._loss import Tokens, loss
+from tokenwire.learner import Learner
+from tokenwire.learner.losses import Counts, Tokens
+from tokenwire.models._causal import CausalModel
+from tokenwire.recipe import load_recipe
+from tokenwire.trainer._settings import learner_settings
 
 MODELS = [
     ("llama", {"attention_dropout": 0.5}),
@@ -14,6 +19,22 @@ MODELS = [
     ("mistral", {"sliding_window": 16}),
     ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
 ]
+
+
+def settings_for(*overrides, served="F32", **changes):
+    return replace(learner_settings(load_recipe("quickstart", overrides), served), **changes)
+
+
+def learner_for(module, *overrides, ranks=None, **changes):
+    """It trains a copy, on the GPU if there is one."""
+    return Learner.start(CausalModel(copy.deepcopy(module)), settings_for(*overrides, **changes), ranks)
+
+
+def with_weights_of(learner, module):
+    """A copy of `module` that has the weights which the learner would push."""
+    model = CausalModel(copy.deepcopy(module))
+    model.assign(learner.weights("F32"))
+    return model.module
 
 
 def sampled_by(module, prompt, completion, *, temperature=0.8, **columns):
@@ -35,22 +56,39 @@ def mixed_batch(module):
             ]
         )
         samples.append(sampled_by(module, prompt, completion, temperature=rng.choice([0.8, 1.0]), **columns))
+    # Two that were sampled among a few ids, one of them in rows that samples without a cut share.
+    for sample in samples[:2]:
+        kept = {t: sorted({int(sample.token_ids[t]), 3, 4, 50 + t % 3}) for t in sample.sampled_positions()}
+        samples.append(replace(sample, kept=kept, stale=True))
     return samples
 
 
-def padded_gradient(module, samples, config):
-    longest = max(len(sample.token_ids) for sample in samples)
-    ids = torch.tensor([sample.token_ids + [0] * (longest - len(sample.token_ids)) for sample in samples])
-    logits = module(input_ids=ids, attention_mask=(ids != 0).long(), use_cache=False).logits
+def padded_gradient(model, samples):
+    """The default loss, and its gradient by parameter, from one ordinary pass of a `CausalModel` on the CPU."""
+    sequences = [torch.from_numpy(sample.token_ids) for sample in samples]
+    ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
+    logits = model.module(input_ids=ids, attention_mask=(ids != 0).long(), use_cache=False).logits
     picks = [(sample, sample.trained_positions()) for sample in samples]
-    logprobs = [
-        (logits[row, t - 1] / sample.temperature).log_softmax(-1)[sample.token_ids[t]]
-        for row, (sample, positions) in enumerate(picks)
-        for t in positions
-    ]
-    tokens = Tokens.of(picks)
-    value = loss(torch.stack(logprobs), tokens, tokens.counts(), config)
-    return value.item(), torch.autograd.grad(value, [each for each in module.parameters() if each.requires_grad])
+
+    def logprob(row, sample, position):
+        tempered = logits[row, position - 1] / sample.temperature
+        return tempered[sample.token_ids[position]] - tempered[sample.kept.get(position, slice(None))].logsumexp(0)
+
+    logprobs = [logprob(row, sample, t) for row, (sample, positions) in enumerate(picks) for t in positions]
+    loss, _ = settings_for().loss(torch.stack(logprobs), Tokens.of(picks, ids.device), Counts.of(samples))
+    parameters = model.trained()
+    return loss.item(), dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values())), strict=True))
+
+
+def gradient_error(learner, module, samples):
+    """How far the learner is from `padded_gradient`: in the loss, or relative to any tensor's largest value."""
+    expected_loss, expected = padded_gradient(
+        module if isinstance(module, CausalModel) else CausalModel(module), samples
+    )
+    loss, ours = learner.gradient(samples)
+    assert ours.keys() == expected.keys()
+    gaps = [(ours[name] - theirs).abs().max() / min(1, theirs.abs().max() + 1e-9) for name, theirs in expected.items()]
+    return max(abs(loss - expected_loss), max(gaps).item())
 
 
 def taught(prompt, completion):

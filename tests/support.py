@@ -17,9 +17,10 @@ import tokenizers
 import torch
 import transformers
 import uvicorn
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from tokenwire.rollouts._sample import Sample
+from tokenwire.models._device import pick_device
+from tokenwire.rollouts import Sample
 from tokenwire.rollouts.environments._reverse import Reverse
 
 TOKENWIRE = [sys.executable, "-m", "tokenwire.cli"]
@@ -29,6 +30,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+DEVICE = pick_device()
+"""Where learners and engines run. The plain passes that they are compared with stay on the CPU."""
 VOCAB, CONTEXT, END = 400, 256, 2
 
 
@@ -84,7 +87,12 @@ def tiny_tokenizer():
 
 
 def save_model(module, folder):
+    """As the hub has its models: Qwen3's store the head beside the embeddings that it is tied to."""
     module.save_pretrained(folder)
+    if module.config.model_type == "qwen3":
+        tensors = load_file(folder / "model.safetensors")
+        tensors["lm_head.weight"] = module.lm_head.weight.detach().cpu().clone()
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     tiny_tokenizer().save_pretrained(folder)
     return folder
 
@@ -92,7 +100,8 @@ def save_model(module, folder):
 @torch.no_grad()
 def plain_logprobs(module, ids, temperature=1.0):
     """The logprob of each token after the first, from one ordinary pass."""
-    logits = module(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1]
+    ids = list(map(int, ids))
+    logits = module(input_ids=torch.tensor([ids], device=module.device), use_cache=False).logits[0, :-1]
     return (logits / temperature).log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
 
 
@@ -105,7 +114,7 @@ def make_sample(prompt, completion, logprobs=None, *, temperature=1.0, **on_comp
         token_ids=prompt + completion,
         temperature=temperature,
         sampled_mask=[False] * len(prompt) + [True] * len(completion),
-        sampler_logprobs=spread(logprobs or [0.0] * len(completion)),
+        sampler_logprobs=spread([0.0] * len(completion) if logprobs is None else logprobs),
         **dict.fromkeys(columns, spread([0.0] * len(completion)))
         | {name: spread([value] * len(completion)) for name, value in on_completion.items()},
     )
@@ -133,6 +142,31 @@ def serving(app, *, wait=True, host="127.0.0.1", port=0):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def torchrun(*arguments):
+    local = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *local, "-m", *map(str, arguments)]
+
+
+def two_ranks_environment():
+    """Each rank needs a GPU of its own, so with only one they run on the CPU."""
+    if torch.__version__ < "2.13":
+        unavailable("several ranks need torch 2.13")
+    return os.environ | ({} if torch.cuda.device_count() > 1 else {"CUDA_VISIBLE_DEVICES": ""})
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def fake_gpus(folder, count, mebibytes, capability="9.0"):
+    """A PATH whose nvidia-smi tells of so many empty GPUs."""
+    answers = f"*index) seq 0 {count - 1};; *cap) echo {capability};; *total) echo {mebibytes}, {mebibytes};;"
+    script(folder / "nvidia-smi", f'case "$1" in {answers} esac')
+    return os.pathsep.join([str(folder), os.environ["PATH"]])
 
 
 def vllm_command():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import read_rows, serving
 from tokenwire import api
-from tokenwire.api import _plans, _session
+from tokenwire.api import _plans, _servers
 from tokenwire.core import InputError, MismatchError, _extras
 from tokenwire.recipe import load_recipe
 from tokenwire.rollouts.environments._reverse import Reverse
@@ -26,10 +26,10 @@ def started(monkeypatch):
             lines.append(arguments)
             self.url = self.enter_context(serving(embedded.create_app(arguments[1].removeprefix("--model="))))
 
-        def wait_ready(self):
+        def wait_ready(self, timeout):
             return self.url
 
-    monkeypatch.setattr(_session, "LocalService", InProcess)
+    monkeypatch.setattr(_servers, "LocalService", InProcess)
     return lines
 
 

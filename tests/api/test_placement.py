@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -20,9 +22,16 @@ from tokenwire.services._machine import fit_torch
 )
 def test_gpus_are_divided_and_shared_only_where_too_few(gpus, policies, teachers):
     placement = place(list(gpus), len(teachers))
-    assert placement.trainer == gpus[0]
+    assert placement.trainer == [gpus[0]]
     assert [(each.gpu, each.memory) for each in placement.policies + placement.teachers] == policies + teachers
     assert len(placement.teachers) == len(teachers)
+
+
+@pytest.mark.parametrize(("ranks", "policies"), [(2, [("2", 0.9), ("3", 0.9)]), (4, [(gpu, 0.35) for gpu in "0123"])])
+def test_each_rank_has_a_gpu_and_replicas_have_the_rest_or_share_them(ranks, policies):
+    placement = place(list("0123"), ranks=ranks)
+    assert placement.trainer == list("0123")[:ranks]
+    assert [(each.gpu, each.memory) for each in placement.policies] == policies
 
 
 def test_run_starts_a_replica_on_each_spare_gpu_and_keeps_to_its_own(monkeypatch):
@@ -64,3 +73,14 @@ def test_sampling_overlaps_by_default_only_on_hardware_of_its_own(monkeypatch, g
     recipe = load_recipe("quickstart", [f"policy.urls=['http://{url}']" if url else "policy.engine=embedded"])
     plans = _plans.plan_services(recipe)
     assert (plans.apart, plans.max_off_policy_steps) == (apart, apart)
+
+
+@pytest.mark.parametrize(("given", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "30000000000")])
+def test_waiting_threads_soon_sleep_unless_the_user_says_otherwise(given, spins):
+    """As torch's own OpenMP reports it."""
+    code = "from tokenwire.services._machine import fit_torch; fit_torch(); import torch"
+    environment = {"OMP_DISPLAY_ENV": "VERBOSE", "PYTHONPATH": os.pathsep.join(sys.path)} | given
+    said = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stderr
+    if "GOMP_SPINCOUNT" not in said:
+        pytest.skip("this torch has another OpenMP than GNU's")
+    assert f"GOMP_SPINCOUNT = '{spins}'" in said

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -6,6 +9,8 @@ from hypothesis import strategies as st
 
 from tokenwire.clients._snapshot import Snapshot
 from tokenwire.core import TensorSpec, Weights
+from tokenwire.core._checksums import checksum
+from tokenwire.core._push_file import Part, encode_header
 from tokenwire.services._errors import RefusalError
 from tokenwire.services._staging import Staging
 
@@ -46,3 +51,22 @@ async def test_lent_weights_send_only_changed_tensors_and_are_refused_if_they_ch
     arrays["a"][0] = 1
     with pytest.raises(RefusalError, match="a does not have its checksum"):
         await Staging(SPECS).receive(arriving(b"".join(snapshot.file(delta=False)[0])))
+
+
+async def test_delta_whose_indices_repeat_or_descend_is_checked_against_what_it_leaves():
+    staging, snapshot = Staging({"a": SPECS["a"]}), Snapshot()
+    snapshot.update(Weights(staging.specs, lambda _: memoryview(bytes(70))))
+    await staging.receive(arriving(b"".join(snapshot.file(delta=False)[0])))
+    staging.take_delta()
+    header, _ = encode_header(
+        [Part("a", 3, checksum(np.array([0, 9, 0, 0, 8] + [0] * 30, "<u2")))], SPECS, staging.digest
+    )
+    digest = await staging.receive(arriving(header + np.array([4, 1, 4], "<u4").tobytes() + bytes([7, 0, 9, 0, 8, 0])))
+    assert (digest, staging.take_delta()) == (staging.weights.digest(), {"a": None})
+
+
+def test_staging_works_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    staging = Staging(SPECS)
+    staging.weights.read("a")[:2] = b"hi"
+    assert Path(staging.path).read_bytes()[:2] == b"hi"

@@ -36,7 +36,7 @@ async def two_turns(task, episode):
 
 
 async def text_at(model, sample, positions):
-    return await model.render.detokenize([sample.token_ids[t] for t in positions])
+    return await model.render.detokenize(sample.token_ids[list(positions)].tolist())
 
 
 def test_tool_schema_comes_from_the_signature_and_the_docstring():
@@ -54,8 +54,8 @@ async def test_word_in_an_unusual_split_stays_as_sampled_after_a_tool_replies(qw
         group = (await anext(c.batches())).groups[0]
         (first, second), (sample, _) = group.traces[0].turns, group.samples
         assert first.completion.completion_ids[:3] != (await model.render.tokenize(first.text))[:3]
-        assert second.token_ids == sample.token_ids
-        assert sample.token_ids[: len(first.token_ids)] == first.token_ids
+        assert second.token_ids == sample.token_ids.tolist()
+        assert sample.token_ids[: len(first.token_ids)].tolist() == first.token_ids
         between = range(len(first.token_ids), len(second.completion.prompt_ids))
         assert (await text_at(model, sample, between)).startswith("\n<|im_start|>user\n<tool_response>")
         sampled = first.completion.completion_ids + second.completion.completion_ids
@@ -71,7 +71,9 @@ async def test_with_thinking_each_sampled_token_is_trained_once_where_it_was_sam
         qwen3_url, lambda *_: "<think>\nHm.\n</think>\n\nYes.", env=playing(two_turns), renderer=renderer
     )
     assert len(group.samples) == 2 * samples
-    trained = [sample.token_ids[: t + 1] for sample in group.samples[:samples] for t in sample.trained_positions()]
+    trained = [
+        sample.token_ids[: t + 1].tolist() for sample in group.samples[:samples] for t in sample.trained_positions()
+    ]
     turns = group.traces[0].turns
     assert trained == [
         turn.token_ids[: t + 1] for turn in turns for t in range(len(turn.completion.prompt_ids), len(turn.token_ids))

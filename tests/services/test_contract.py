@@ -12,9 +12,10 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.services import vllm_like_gpu
 from tests.support import VOCAB, model_server, plain_logprobs, save_model, tiny_module, vllm_command
-from tokenwire.clients import InferenceClient, WeightsClient
-from tokenwire.core import MismatchError, NoSignalError, SamplingParams, ServiceError
+from tokenwire.clients import InferenceClient, Snapshot, WeightsClient
+from tokenwire.core import InputError, MismatchError, NoSignalError, SamplingParams, ServiceError
 from tokenwire.models._causal import CausalModel
 
 KEY, CONTEXT, NORM = "sesame", 512, "model.norm.weight"
@@ -26,28 +27,40 @@ GENERATE = "/inference/v1/generate"
 class Server:
     engine: str
     tied: bool
+    kind: str
     folder: Path
     url: str = ""
     http: httpx.Client = None
 
     def module(self, seed=0):
-        return tiny_module(seed=seed, head_dim=32, max_position_embeddings=CONTEXT, tie_word_embeddings=self.tied)
+        shape = {"head_dim": 32, "max_position_embeddings": CONTEXT}
+        return tiny_module(self.kind, seed=seed, tie_word_embeddings=self.tied, **shape)
 
     def file(self, **changes):
         tensors = {name: parameter.detach() for name, parameter in self.module(1).named_parameters()} | changes
         return safetensors.torch.save({name: tensor for name, tensor in tensors.items() if tensor is not None})
 
 
-KINDS = [(engine, tied) for engine in ("embedded", "vllm") for tied in (True, False)]
+# The Qwen3 stores its tied head, and its vLLM writes deltas in place, as on a GPU.
+KINDS = {
+    f"{engine}-{'tied' if tied else 'untied'}": (engine, tied, "llama")
+    for engine in ("embedded", "vllm")
+    for tied in (True, False)
+} | {"vllm-in-place": ("vllm", True, "qwen3")}
 
 
-@pytest.fixture(scope="module", params=KINDS, ids=lambda kind: f"{kind[0]}-{'tied' if kind[1] else 'untied'}")
+@pytest.fixture(scope="module", params=KINDS)
 def server(request, tmp_path_factory):
-    server = Server(*request.param, tmp_path_factory.mktemp("contract"))
+    server = Server(*KINDS[request.param], tmp_path_factory.mktemp("contract"))
     save_model(server.module(), server.folder)
     (server.folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "temperature": 0.1}')
-    flags = ["--middleware=vllm_faults.Faults"] if server.engine == "vllm" and vllm_command() else []
+    flags = (
+        ["--middleware=vllm_faults.Faults", "--max-num-seqs=8"] if server.engine == "vllm" and vllm_command() else []
+    )
     settings = {"TOKENWIRE_API_KEY": KEY, "PYTHONPATH": str(Path(__file__).parent), "VLLM_SERVER_DEV_MODE": "1"}
+    if server.kind == "qwen3":
+        settings["PYTHONPATH"] = vllm_like_gpu.install(tmp_path_factory.mktemp("plugin"))
+        flags.append("--enable-sleep-mode")
     with (
         model_server("policy", server.folder, f"--engine={server.engine}", flags=flags, **settings) as (_, server.url),
         httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60) as server.http,
@@ -104,6 +117,44 @@ async def test_seed_repeats_and_a_stop_token_ends_the_output_and_is_part_of_it(c
     assert (first.completion_ids, first.finish_reason) == (again.completion_ids, "length")
     (stopped,) = await client.sample(IDS, params.model_copy(update={"stop_token_ids": first.completion_ids[2:3]}))
     assert (stopped.completion_ids, stopped.finish_reason) == (first.completion_ids[:3], "stop")
+
+
+async def test_more_samples_than_run_at_once_keep_their_order_and_their_seeds(server, client):
+    many = await client.sample(IDS[:8], SamplingParams(n=19, max_tokens=4, seed=100, ignore_eos=True))
+    (last,) = await client.sample(IDS[:8], SamplingParams(max_tokens=4, seed=118, ignore_eos=True))
+    assert (len({tuple(each.completion_ids) for each in many}), many[-1].completion_ids) == (19, last.completion_ids)
+    body = {"token_ids": [5], "sampling_params": {"n": 19, "max_tokens": 2, "ignore_eos": True}}
+    assert server.http.post(GENERATE, json=body).json()["usage"]["completion_tokens"] == 38
+
+
+async def test_temperature_that_vllm_refuses_stops_a_run_at_its_start_by_name(server, run):
+    error, message = (InputError, "sampling.temperature 2.5") if server.engine == "vllm" else (NoSignalError, None)
+    with pytest.raises(error, match=message):
+        await run(server.folder, "steps=1", "sampling.temperature=2.5", urls=[server.url], api_key=KEY)
+
+
+async def test_server_that_sleeps_wakes_for_a_request_and_for_a_push(server, policy, client):
+    assert (await policy.sleep("run") > 0) == (server.kind == "qwen3")
+    assert await policy.sleep("run") == 0
+    await assert_serves(client, server.module(), "start")
+    await policy.sleep("run")
+    await policy.push(CausalModel(server.module(1)).weights(), version="run:1")
+    await assert_serves(client, server.module(1), "run:1")
+
+
+async def test_deltas_to_every_tensor_add_up_also_past_one_that_is_never_committed(server, policy, client):
+    module, snapshot = server.module(), Snapshot()
+    snapshot.update(CausalModel(module).weights())
+    for step in range(3):
+        with torch.no_grad():
+            for parameter in module.parameters():
+                parameter.view(-1)[step::9] *= 1.5
+        snapshot.update(CausalModel(module).weights())
+        if step == 1:
+            await policy.stage(snapshot, "abandoned", delta=True)
+        else:
+            assert (await policy.send(snapshot, f"run:{step}", snapshot.base, policy)).delta
+            await assert_serves(client, module, f"run:{step}")
 
 
 async def test_vocabulary_and_context_are_told(server, client):
@@ -252,6 +303,8 @@ async def test_run_that_holds_the_claim_keeps_others_out_until_it_lets_go(server
     server.http.put("/weights/claims/mine").raise_for_status()
     with pytest.raises(ServiceError, match=r"423.*Run mine is training"):
         await policy.push(weights, version="yours:1")
+    with pytest.raises(ServiceError, match="423"):
+        await policy.sleep("yours")
     await policy.push(weights, version="mine:1")
     assert server.http.delete("/weights/claims/yours").status_code == 423
     server.http.delete("/weights/claims/mine").raise_for_status()
@@ -262,7 +315,7 @@ async def test_read_back_passes_and_on_vllm_names_each_fault_of_its_engine(serve
     async def start(out):
         await run(server.folder, "steps=1", urls=[server.url], api_key=KEY, out=out)
 
-    faults = {"keep-cache": "stale prefix cache", f"skip/{len(list(server.module().parameters()))}": "ignored a push"}
+    faults = {"keep-cache": "stale prefix cache", "skip": "ignored a push"}
     for number, (fault, message) in enumerate(faults.items() if server.engine == "vllm" else ()):
         server.http.post(f"/fault/{fault}").raise_for_status()
         try:

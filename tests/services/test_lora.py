@@ -155,8 +155,8 @@ async def test_adapter_outlasts_a_request_that_hung_up_until_vllm_has_heard_of_i
     monkeypatch.setattr(_adapters, "_HANGUP_SECONDS", 0.2)
     dropped = asyncio.Event()
 
-    async def tell(method, _):
-        if method == "DELETE":
+    async def tell(action, _):
+        if action == "drop_adapter":
             dropped.set()
         return {"pause_seconds": 0}
 

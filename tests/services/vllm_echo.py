@@ -10,13 +10,15 @@ from tokenwire_vllm import Control
 app = FastAPI()
 app.add_middleware(Control)
 app.state.engine_client = SimpleNamespace(
+    vllm_config=SimpleNamespace(scheduler_config=SimpleNamespace(max_num_seqs=256)),
     model_config=SimpleNamespace(
         dtype="torch.float32",
         max_model_len=256,
         quantization=None,
         hf_text_config=None,
+        word_embeddings_untied_by_checkpoint=False,
         return_sampling_mask="--return-sampling-mask" in sys.argv,
-    )
+    ),
 )
 
 

@@ -15,10 +15,10 @@ class Faults:
             vars(engine).pop(name, None)
         pause = engine.pause_generation
 
-        async def skip(_):
+        async def skip(_, args):
             if fault[0] == "fail":
                 raise RuntimeError("out of memory")
-            return [int(fault[1])]
+            return [False]
 
         if fault[0] == "keep-cache":
             engine.pause_generation = lambda mode, clear_cache: pause(mode=mode, clear_cache=False)

@@ -11,9 +11,9 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 
 from tokenwire.cli import main
 from tokenwire.clients import Snapshot
+from tokenwire.learner._optimizer import Optimizer
 from tokenwire.trainer import _checkpoints, _export, _start  # noqa: F401
 from tokenwire.trainer._folder import RunFolder
-from tokenwire.trainer._optimizer import Optimizer
 
 
 def die():
@@ -36,8 +36,8 @@ def in_a_push(number):
 
     def half(self, *, delta):
         def chunks():
-            for _ in range(5):
-                yield next(whole)
+            yield next(whole)
+            yield next(whole)[:1000]
             die()
 
         whole, size = file(self, delta=delta)

@@ -3,18 +3,19 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from tests.support import plain_logprobs, read_rows, save_model, serving, tiny_module
 from tokenwire.core import InputError, ServiceError
+from tokenwire.learner import Learner, Pick
 from tokenwire.models._causal import CausalModel
 from tokenwire.rollouts._tools import Toolbox
 from tokenwire.rollouts.environments._calculator import Calculator
 from tokenwire.services import embedded, render
 from tokenwire.services.embedded._engine import Engine
-from tokenwire.trainer._learner import Learner
 
 MINE = """
 from tokenwire.rollouts import Algorithm, AlgorithmConfig, Environment, EnvironmentConfig, Task
@@ -61,13 +62,13 @@ def gaps(monkeypatch):
     """For every sampled token of a run, how far the trainer's logprob is from the sampler's. Also the samples."""
     found, samples, step = [], [], Learner.step
 
-    def measuring(self, number, batch):
+    def measuring(self, number, batch, lr):
         samples.extend(batch)
-        picks = [(sample, positions) for sample in batch if (positions := sample.sampled_positions())]
+        picks = [Pick(sample, np.array(sample.sampled_positions())) for sample in batch if sample.sampled_mask.any()]
         ours = self.logprobs(picks)
         theirs = [sample.sampler_logprobs[t] for sample, positions in picks for t in positions]
         found.extend(abs(a - b) for a, b in zip(ours, theirs, strict=True))
-        return step(self, number, batch)
+        return step(self, number, batch, lr)
 
     monkeypatch.setattr(Learner, "step", measuring)
     return found, samples

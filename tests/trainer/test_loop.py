@@ -6,13 +6,15 @@ import shutil
 
 import httpx
 import pytest
+import torch
 
 from tests.support import read_rows, save_model, serving, tiny_module, weights_of
 from tokenwire.core import InputError, MismatchError, NoSignalError
+from tokenwire.learner import Learner, _passes
 from tokenwire.models._causal import CausalModel
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded
-from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded import _sampling
 from tokenwire.services.embedded._engine import Engine
 from tokenwire.trainer import _loop
 
@@ -94,7 +96,7 @@ async def test_model_whose_logits_are_all_equal_raises_no_false_alarm(run, tmp_p
 
 
 async def test_server_that_drops_a_push_stops_the_run(run, undecided, monkeypatch):
-    monkeypatch.setattr(CausalModel, "assign", lambda self, weights: None)
+    monkeypatch.setattr(CausalModel, "assign", lambda self, weights, names: None)
     with pytest.raises(MismatchError, match="has ignored a push"):
         await run(undecided)
 
@@ -116,13 +118,13 @@ async def test_stale_tied_head_stops_the_run_before_it_trains(run, undecided, mo
 
 @pytest.mark.parametrize("from_step", [0, 2])
 async def test_untempered_logprobs_stop_the_run_whenever_they_begin(run, undecided, monkeypatch, tmp_path, from_step):
-    def ignoring_the_temperature(self, logits, temperature, *cuts):
+    def ignoring_the_temperature(logits, settings):
         metrics = tmp_path / "run/metrics.jsonl"
         faulty = len(read_rows(metrics) if metrics.exists() else []) >= from_step
-        build(self, logits, temperature and (1.0 if faulty else temperature), *cuts)
+        return shifted(logits, settings._replace(temperature=1.0) if faulty and settings.temperature else settings)
 
-    build = Distribution.__init__
-    monkeypatch.setattr(Distribution, "__init__", ignoring_the_temperature)
+    shifted = _sampling._shifted
+    monkeypatch.setattr(_sampling, "_shifted", ignoring_the_temperature)
     with pytest.raises(MismatchError, match=("(?s)Step 3.*" if from_step else "^The.*") + "ignore the temperature"):
         await run(undecided)
 
@@ -172,3 +174,24 @@ async def test_lengths_past_the_context_are_refused_before_a_push(run, undecided
     with pytest.raises(InputError, match="max_tokens = 250 that does not fit the policy's context of 256"):
         await run(undecided, "sampling.max_tokens=250")
     assert httpx.get(f"{policy_url}/weights").json()["version"] == "default"
+
+
+async def test_out_of_memory_in_a_step_costs_no_step_and_leaves_a_warning(run, undecided, monkeypatch, capsys):
+    def failing_once(*arguments, read=_passes.read_logprobs):
+        if torch.is_grad_enabled() and not failures:
+            failures.append(None)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return read(*arguments)
+
+    def start(*arguments, start=Learner.start):
+        learner = start(*arguments)
+        monkeypatch.setattr(_passes, "read_logprobs", failing_once)
+        return learner
+
+    unbroken, failures = await run(undecided, "algo={type='debug'}", out="unbroken"), []
+    assert "the trainer runs in F32 on " in capsys.readouterr().out
+    monkeypatch.setattr(Learner, "start", start)
+    out = await run(undecided, "algo={type='debug'}")
+    (warning,) = [row for row in read_rows(out / "warnings.jsonl") if row["kind"] == "memory"]
+    assert (warning["step"], "and goes on with passes of" in warning["message"]) == (1, True)
+    assert (weights_of(out / "model") - weights_of(unbroken / "model")).abs().max() < 1e-5

@@ -40,7 +40,7 @@ async def test_server_that_ignores_an_adapter_stops_the_run(run, undecided, lora
     def describe(self, version):
         return WeightsVersion(version=version, digest=self.staging.weights.digest())
 
-    monkeypatch.setattr(CausalModel, "assign", lambda self, weights: None)
+    monkeypatch.setattr(CausalModel, "assign", lambda self, weights, names: None)
     monkeypatch.setattr(Engine, "_describe", describe)  # so that only its logprobs can tell
     with pytest.raises(MismatchError, match="samples as it did before"):
         await run(undecided, *SETTINGS, urls=[lora_url])

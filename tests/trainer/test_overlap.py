@@ -9,9 +9,9 @@ import pytest
 from tests.scripted import collecting, playing
 from tests.support import read_rows
 from tokenwire.core import MismatchError
+from tokenwire.learner import Learner
 from tokenwire.rollouts import Task
-from tokenwire.services.embedded._distribution import Distribution
-from tokenwire.trainer._learner import Learner
+from tokenwire.services.embedded import _sampling
 
 TASKS = [Task(prompt=[{"role": "user", "content": "Anna"}], answer=number) for number in range(20)]
 
@@ -24,9 +24,9 @@ async def one_turn(task, episode):
 
 @pytest.mark.parametrize("limit", [1, 2])
 async def test_slow_trainer_gets_batches_as_stale_as_the_limit_and_no_staler(run, undecided, monkeypatch, limit):
-    def slowly(self, number, samples, step=Learner.step):
+    def slowly(self, number, samples, lr, step=Learner.step):
         time.sleep(1)
-        return step(self, number, samples)
+        return step(self, number, samples, lr)
 
     monkeypatch.setattr(Learner, "step", slowly)
     small = ["steps=5", "batch.prompts=1", "batch.group_size=2", "algo={type='debug'}", "optim.lr=1e-3"]
@@ -37,10 +37,11 @@ async def test_slow_trainer_gets_batches_as_stale_as_the_limit_and_no_staler(run
 
 
 async def test_fault_that_begins_among_stale_batches_still_stops_the_run(run, undecided, monkeypatch, tmp_path):
-    def untempered(self, logits, temperature, *cuts, build=Distribution.__init__):
-        build(self, logits, temperature and (1.0 if (tmp_path / "run/metrics.jsonl").exists() else temperature), *cuts)
+    def untempered(logits, settings, shifted=_sampling._shifted):
+        faulty = settings.temperature and (tmp_path / "run/metrics.jsonl").exists()
+        return shifted(logits, settings._replace(temperature=1.0) if faulty else settings)
 
-    monkeypatch.setattr(Distribution, "__init__", untempered)
+    monkeypatch.setattr(_sampling, "_shifted", untempered)
     with pytest.raises(MismatchError, match=r"(?s)Step 2.*ignore the temperature"):
         await run(undecided, "algo={type='debug'}", "max_off_policy_steps=2")
 

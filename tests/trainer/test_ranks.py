@@ -3,27 +3,8 @@
 import json
 import signal
 import subprocess
-import sys
 
-import pytest
-
-from tests.support import free_port, read_rows, weights_of
-
-
-def torchrun(*arguments):
-    local = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *local, "-m", *map(str, arguments)]
-
-
-def test_two_ranks_give_the_gradient_of_one_padded_batch(tmp_path):
-    subprocess.run(torchrun("tests.trainer.on_ranks", tmp_path / "found.json"), check=True, timeout=400)
-    found = json.loads((tmp_path / "found.json").read_text())
-    assert len(found["gradients"]) == 13
-    assert {case: error for case, error in found["gradients"].items() if not error < 1e-4} == {}
-    assert found["losses"] == [2.5, 2.5]
-    assert 1e-4 < found["bfloat16"] < 0.2
-    assert found["share"] == pytest.approx(0.5, abs=0.01)
-    assert found["reloaded"]
+from tests.support import read_rows, torchrun, two_ranks_environment, weights_of
 
 
 async def test_run_goes_from_one_rank_to_two_and_back_and_ends_as_an_unbroken_one(
@@ -39,7 +20,7 @@ async def test_run_goes_from_one_rank_to_two_and_back_and_ends_as_an_unbroken_on
         options = [f"--set={each}" for each in (*given, f"steps={steps}")]
         return torchrun("tokenwire.cli", "train", "quickstart", "--resume", f"--out={out}", *options)
 
-    with subprocess.Popen(command(1000), stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command(1000), stdout=subprocess.PIPE, text=True, env=two_ranks_environment()) as process:
         assert any(line.startswith("step    4/") for line in process.stdout)
         process.send_signal(signal.SIGTERM)
         assert "is saved" in process.communicate(timeout=60)[0]
@@ -52,6 +33,6 @@ async def test_run_goes_from_one_rank_to_two_and_back_and_ends_as_an_unbroken_on
     gap, moved = (weights_of(out / "model") - weights_of(each) for each in (unbroken / "model", undecided))
     assert gap.abs().max() < 1e-5 < moved.abs().median()
 
-    subprocess.run(command(stopped + 2), check=True, timeout=300)
+    subprocess.run(command(stopped + 2), check=True, timeout=300, env=two_ranks_environment())
     assert read_rows(out / "eval.jsonl")[-1]["step"] == stopped + 2
     assert 0 < (weights_of(out / "model") - weights_of(unbroken / "model")).abs().max() < 1e-4

@@ -13,16 +13,15 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from tests.gradients import taught
+from tests.gradients import learner_for, taught
 from tests.support import read_rows, serving, tiny_module, weights_of
 from tokenwire.core import InputError, TrainingError
-from tokenwire.models._causal import CausalModel
+from tokenwire.learner import Learner, _tensors
 from tokenwire.recipe import load_recipe
 from tokenwire.services import embedded, render
-from tokenwire.trainer import _checkpoints, _tensors
+from tokenwire.trainer import _checkpoints
 from tokenwire.trainer._checkpoints import Checkpoints
 from tokenwire.trainer._folder import RunFolder
-from tokenwire.trainer._learner import Learner
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/run-1"
 
@@ -64,11 +63,11 @@ async def test_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(
 
 
 async def test_run_that_is_cancelled_inside_a_step_saves_that_step(run, undecided, settings, monkeypatch, tmp_path):
-    def stopping(self, number, samples, step=Learner.step):
+    def stopping(self, number, samples, lr, step=Learner.step):
         if number == 3:
             loop.call_soon_threadsafe(task.cancel)
             time.sleep(0.1)
-        return step(self, number, samples)
+        return step(self, number, samples, lr)
 
     loop, unbroken = asyncio.get_running_loop(), await run(undecided, *settings, out="unbroken")
     with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
@@ -100,10 +99,10 @@ async def test_full_disk_costs_a_checkpoint_and_not_the_run(run, undecided, sett
 async def test_gradient_that_is_not_finite_leaves_a_checkpoint_of_the_step_before(
     run, undecided, monkeypatch, tmp_path
 ):
-    def poisoned(self, number, samples, step=Learner.step):
+    def poisoned(self, number, samples, lr, step=Learner.step):
         for sample in samples if number == 2 else ():
             sample.advantages[-1] = 1e300
-        return step(self, number, samples)
+        return step(self, number, samples, lr)
 
     monkeypatch.setattr(Learner, "step", poisoned)
     with pytest.raises(TrainingError, match="Step 2: the gradient is not finite"):
@@ -117,13 +116,13 @@ def saved(tmp_path, monkeypatch):
     """Checkpoint 1 in several files, and a learner that has taken step 2."""
     monkeypatch.setattr(_tensors, "_FILE_BYTES", 500_000)
     recipe = load_recipe("quickstart")
-    learner = Learner.start(CausalModel(tiny_module()), recipe)
+    learner = learner_for(tiny_module())
     with RunFolder(tmp_path / "run", recipe) as folder:
         checkpoints = Checkpoints(folder)
-        learner.step(1, [taught([5], [6])])
+        learner.step(1, [taught([5], [6])], 1e-5)
         checkpoints.write(1, {}, learner.save, ranks=1, keep=1)
         first = learner.weights().digest()
-        learner.step(2, [taught([5], [6])])
+        learner.step(2, [taught([5], [6])], 1e-5)
         yield checkpoints, learner, first
 
 
@@ -204,9 +203,9 @@ def test_resume_names_each_change_that_it_cannot_honour(tmp_path):
 
 
 async def test_run_folder_of_format_1_goes_on(run, tmp_path, monkeypatch):
-    def noting(self, number, samples, step=Learner.step):
+    def noting(self, number, samples, lr, step=Learner.step):
         restored.update({name: tensor.clone() for name, tensor in self._optimizer.tensors().items()})
-        return step(self, number, samples)
+        return step(self, number, samples, lr)
 
     out, restored = shutil.copytree(FORMAT_1, tmp_path / "run"), {}
     monkeypatch.setattr(Learner, "step", noting)

@@ -51,7 +51,7 @@ def text_where(view, key):
 
 async def test_view_has_the_exact_ids_of_a_sample_with_roles_and_each_part_of_the_loss(recorded):
     (best, worst), batch = await recorded("algo={type='echo'}")
-    assert [token["id"] for token in tokens_of(best)] == batch.samples[1].token_ids
+    assert [token["id"] for token in tokens_of(best)] == batch.samples[1].token_ids.tolist()
     assert [part["role"] for part in best["parts"]] == ["template", "user", "assistant", "tool", "assistant"]
     assert text_where(best, "advantage") == text_where(best, "logprob") == f"{CALL}<|im_end|>flamingo<|im_end|>"
     assert text_where(best, "ce_weight").strip() == "a 🦩"

@@ -122,6 +122,17 @@ class PolicyPool:
         await self._until(lambda: bool(self.in_sync))
         return pushes
 
+    async def sleep(self) -> None:
+        """Have every replica give up its GPU's memory, until its next commit or request."""
+
+        async def ask(replica: Replica) -> None:
+            try:
+                await replica.guard(replica.weights.sleep(self._run))
+            except ServiceError as error:
+                replica.lose(error)
+
+        await gather(map(ask, self.alive))
+
     async def sample(
         self, prompt_ids: Sequence[int], sampling: SamplingParams, cache_salt: str | None
     ) -> list[Sampled]:

@@ -1,17 +1,19 @@
 """The weights that are being sent, in host memory, and how they differ from those before."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenwire.core import TensorSpec, Weights
+from tokenwire.core._checksums import checksum
+from tokenwire.core._deltas import Delta, Patch, Revision, apply_patch, take_changes
 from tokenwire.core._push_file import Part, encode_header
-from tokenwire.core._weights_api import ITEM_BYTES, checksum, digest_of
+from tokenwire.core._weights_api import digest_of
 
 _CHUNK_BYTES = 1 << 20
-_INDEX_BYTES = 4
 
 
 class Snapshot:
@@ -22,48 +24,97 @@ class Snapshot:
         self.digest: str | None = None
         self.base: str | None = None
         self._lent = False
+        self._revision: str | None = None
         self._elements: dict[str, NDArray[Any]] = {}
         self._checksums: dict[str, str] = {}
-        self._changes: dict[str, NDArray[np.uint32] | None] = {}  # None where the whole tensor is smaller
+        self._delta: dict[str, Patch | None] = {}
+        self._headers: dict[bool, tuple[bytes, int]] = {}
 
     def update(self, weights: Weights) -> None:
-        """Nothing may be sending it meanwhile."""
+        """Take on these weights. Nothing may be sending the snapshot meanwhile."""
         base = self.digest if (weights.specs, weights.lent) == (self.specs, self._lent) else None
-        self.specs, self._lent = dict(weights.specs), weights.lent
-        self.digest, self.base, self._changes = None, None, {}
+        revision = weights.revision() if weights.revision else None
+        self.specs = dict(weights.specs)
+        self._lent = weights.lent
+        self.digest = None
+        self.base = None
+        self._delta = {}
+        self._headers = {}
         if base is None:
             self._elements = {}
-        for name, spec in self.specs.items():
-            new = np.frombuffer(weights.read(name), dtype=f"<u{ITEM_BYTES[spec.dtype]}")
-            before, self._checksums[name] = self._checksums.get(name), checksum(new.data)
-            if base is None or weights.lent:
-                self._elements[name] = new if weights.lent else new.copy()
-            if base is not None and self._checksums[name] != before:
-                self._changes[name] = None if weights.lent else self._take(name, new)
-        self.digest, self.base = digest_of(self.specs, self._checksums), base
+            for name in self.specs:
+                self._replace(weights, name)
+        elif (known := self._delta_to(revision)) is not None:
+            self._apply(weights, known)
+        else:
+            self._compare(weights)
+        self._revision = revision.name if revision else None
+        self.digest = digest_of(self.specs, self._checksums)
+        self.base = base
 
     def file(self, *, delta: bool) -> tuple[Iterator[bytes], int]:
         """The body of a push in chunks, and its size. A delta is from `base`."""
-        changes = self._changes if delta else dict.fromkeys(self.specs)
-        parts = [Part(name, None if at is None else len(at), self._checksums[name]) for name, at in changes.items()]
-        header, size = encode_header(parts, self.specs, self.base if delta else None)
+        patches = self._delta if delta else dict.fromkeys(self.specs)
+        if delta not in self._headers:
+            parts = [
+                Part(name, len(patch.indices) if patch else None, self._checksums[name])
+                for name, patch in patches.items()
+            ]
+            self._headers[delta] = encode_header(parts, self.specs, self.base if delta else None)
+        header, size = self._headers[delta]
+        arrays = (
+            array
+            for name, patch in patches.items()
+            for array in ((patch.indices, patch.values) if patch else (self._elements[name],))
+        )
+        return chain([header], _in_chunks(arrays)), size
 
-        def chunks() -> Iterator[bytes]:
-            yield header
-            for name, indices in changes.items():
-                elements = self._elements[name]
-                for array in [elements] if indices is None else [indices, elements[indices]]:
-                    data = array.view(np.uint8)
-                    yield from (data[at : at + _CHUNK_BYTES].tobytes() for at in range(0, len(data), _CHUNK_BYTES))
-
-        return chunks(), size
-
-    def _take(self, name: str, new: NDArray[Any]) -> NDArray[np.uint32] | None:
-        held = self._elements[name]
-        differs = held != new
-        if np.count_nonzero(differs) * (_INDEX_BYTES + new.itemsize) >= new.nbytes or len(new) > 2**32:
-            held[:] = new
+    def _delta_to(self, revision: Revision | None) -> Delta | None:
+        """What has changed since the last update, if the weights can tell."""
+        if revision is None or self._revision is None or self._lent:
             return None
-        indices = np.flatnonzero(differs)
-        held[indices] = new[indices]
-        return indices.astype("<u4")
+        if revision.name == self._revision:
+            return {}
+        return revision.delta if revision.parent == self._revision else None
+
+    def _apply(self, weights: Weights, delta: Delta) -> None:
+        for name, patch in delta.items():
+            if patch:
+                self._checksums[name] = apply_patch(self._elements[name], patch, self._checksums[name])
+            else:
+                self._replace(weights, name)
+        self._delta = dict(delta)
+
+    def _compare(self, weights: Weights) -> None:
+        for name in self.specs:
+            before = self._checksums[name]
+            if self._lent:
+                self._replace(weights, name)
+                if self._checksums[name] != before:
+                    self._delta[name] = None
+                continue
+            patch, self._checksums[name] = take_changes(self._elements[name], weights.elements(name), before)
+            if patch is None or len(patch.indices):
+                self._delta[name] = patch
+
+    def _replace(self, weights: Weights, name: str) -> None:
+        elements = weights.elements(name)
+        self._elements[name] = elements if self._lent else elements.copy()
+        self._checksums[name] = checksum(elements)
+
+
+def _in_chunks(arrays: Iterable[NDArray[Any]]) -> Iterator[bytes]:
+    """Their bytes end to end. Small arrays share a chunk, since each chunk costs the HTTP client a write of its own."""
+    pieces: list[memoryview] = []
+    room = _CHUNK_BYTES
+    for array in arrays:
+        rest = array.view(np.uint8).data
+        while len(rest) >= room:
+            yield b"".join([*pieces, rest[:room]])
+            rest = rest[room:]
+            pieces = []
+            room = _CHUNK_BYTES
+        pieces.append(rest)
+        room -= len(rest)
+    if room < _CHUNK_BYTES:
+        yield b"".join(pieces)

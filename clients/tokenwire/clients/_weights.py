@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from tokenwire.clients._base import ServiceClient
 from tokenwire.clients._snapshot import Snapshot
 from tokenwire.core import InputError, MismatchError, ServiceError, Weights, WeightsInfo
-from tokenwire.core._weights_api import VERSION_PATTERN, Committed, ServerState, WeightsVersion
+from tokenwire.core._weights_api import VERSION_PATTERN, Committed, ServerState, Slept, WeightsVersion
 
 _State = TypeVar("_State", bound=ServerState)
 
@@ -47,6 +47,10 @@ class WeightsClient(ServiceClient):
 
     async def release(self, run: str) -> None:
         await self._call("DELETE", f"/weights/claims/{run}", ServerState)
+
+    async def sleep(self, run: str) -> int:
+        """Have the server give up its GPU's memory until its next commit or request. Returns the bytes freed."""
+        return (await self._peer.call("POST", f"/weights/claims/{run}/sleep", Slept)).freed_bytes
 
     async def push(self, weights: Weights, *, version: str) -> Push:
         """Return once the server samples from exactly these weights. A push that fails can be repeated.

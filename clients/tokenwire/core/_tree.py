@@ -78,24 +78,3 @@ class PrefixTree:
                 row[first : node + 1] = True
             node = self.parents[first]
         row[alone] = True
-
-
-def cut_to_budget(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
-    """Indices of `sequences`, in groups whose trees have at most `budget` nodes.
-
-    Beyond its first sequence a tree may always have half the budget, or as many nodes as a new tree would run again.
-    So a long prompt is not run for each reply, and a tree over the budget is at most about twice its longest sequence.
-    """
-    groups: list[list[int]] = []
-    size, first, previous = 0, 0, list[int]()
-    # In sorted order a sequence shares no more with any earlier one than with its neighbour.
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        tokens = sequences[index]
-        shared = next((i for i, (a, b) in enumerate(zip(previous, tokens, strict=False)) if a != b), len(previous))
-        size += len(tokens) - shared
-        if size > max(budget, first + max(budget // 2, shared)) or not groups:
-            groups.append([])
-            size = first = len(tokens)
-        groups[-1].append(index)
-        previous = tokens
-    return groups

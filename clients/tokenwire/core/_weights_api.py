@@ -3,10 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from tokenwire.core._checksums import checksum
+from tokenwire.core._deltas import Revision
 from tokenwire.core._lora import LoraConfig
 from tokenwire.core._validation import StrictModel
 
@@ -35,18 +40,21 @@ class Weights:
 
     If they are `lent`, a sender keeps what `read` gives and makes no copy at all. A delta then has whole tensors only.
     Should they change before they are sent, the server refuses them by their checksums.
+
+    Weights that know how they have changed say so through `revision`, and a sender then reads only what is replaced.
     """
 
     specs: Mapping[str, TensorSpec]
     read: Callable[[str], memoryview]
     lent: bool = False
+    revision: Callable[[], Revision] | None = None
+
+    def elements(self, name: str) -> NDArray[Any]:
+        """One tensor's elements, flat, as unsigned integers with the same bits."""
+        return np.frombuffer(self.read(name), dtype=f"<u{ITEM_BYTES[self.specs[name].dtype]}")
 
     def digest(self) -> str:
-        return digest_of(self.specs, {name: checksum(self.read(name)) for name in self.specs})
-
-
-def checksum(data: memoryview) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+        return digest_of(self.specs, {name: checksum(self.elements(name)) for name in self.specs})
 
 
 def digest_of(specs: Mapping[str, TensorSpec], checksums: Mapping[str, str]) -> str:
@@ -89,6 +97,10 @@ class ServerState(WeightsVersion):
 class WeightsInfo(ServerState):
     tensors: dict[str, TensorSpec]
     lora: LoraConfig | None = Field(default=None, description="Set where the tensors are an adapter's.")
+
+
+class Slept(BaseModel):
+    freed_bytes: int = Field(description="Of the GPU's memory. 0 if the engine cannot sleep, or was asleep already.")
 
 
 class CommitRequest(StrictModel):

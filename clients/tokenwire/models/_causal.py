@@ -1,16 +1,20 @@
 """A transformers model that runs prefix trees. The trainer and the embedded engine share it, so they agree."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from tokenwire.core import InputError, LoraConfig, PrefixTree, TensorSpec, Weights
+from tokenwire.core._deltas import Patch
 from tokenwire.core._engines import SAFETENSORS_DTYPES
 from tokenwire.core._lora import PEFT_PREFIX
+from tokenwire.models._device import upload
 
 _DTYPE_NAMES = {getattr(torch, name): short for name, short in SAFETENSORS_DTYPES.items()}
 TORCH_DTYPES = {short: dtype for dtype, short in _DTYPE_NAMES.items()}
@@ -22,7 +26,7 @@ _LOADING = threading.Lock()  # transformers patches its own classes while it loa
 
 
 def as_weights(
-    parameters: Mapping[str, torch.Tensor], dtype: str | None, whole: Callable[[str], torch.Tensor], lent: bool = False
+    parameters: Mapping[str, torch.Tensor], dtype: str | None, whole: Callable[[str], torch.Tensor]
 ) -> Weights:
     """`whole` gives one of `parameters` when it is read."""
     specs = {n: TensorSpec(dtype=dtype or _DTYPE_NAMES[p.dtype], shape=list(p.shape)) for n, p in parameters.items()}
@@ -30,10 +34,20 @@ def as_weights(
     def read(name: str) -> memoryview:
         return whole(name).to(TORCH_DTYPES[specs[name].dtype]).cpu().reshape(-1).view(torch.uint8).numpy().data
 
-    return Weights(specs, read, lent)
+    return Weights(specs, read)
 
 
-def dense_mask(tree: PrefixTree, start: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def write_patch(parameter: torch.Tensor, patch: Patch) -> tuple[NDArray[np.uint16], NDArray[np.uint16]]:
+    """Write into a 16-bit parameter. Returns the bits that it held at those places, and those that it holds now."""
+    bits = parameter.detach().view(-1).view(torch.int16)
+    indices = upload(patch.indices.astype(np.int64), bits.device)
+    old = bits.index_select(0, indices)
+    bits.index_copy_(0, indices, upload(patch.values.view(np.int16), bits.device))
+    new = bits.index_select(0, indices)
+    return old.cpu().numpy().view(np.uint16), new.cpu().numpy().view(np.uint16)
+
+
+def _dense_mask(tree: PrefixTree, start: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Additive, because that is the one form which both eager attention and SDPA take."""
     hidden = torch.from_numpy(~tree.mask(start)).to(device)
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)[None, None]
@@ -47,14 +61,18 @@ class CausalModel:
         # Eval mode also in training: dropout would make the trainer's logprobs differ from the sampler's.
         self.module = module.eval()
         self.config = module.config.get_text_config()
-        self.device: torch.device = module.device
         self.no_tree_reason: str | None = None
         if self.device.type != "meta":
             self.no_tree_reason = self._rule_out_trees()
 
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.module.device
+        return device
+
     @classmethod
-    def load(cls, folder: Path, *, on_host: bool = False) -> "CausalModel":
-        """In float32, on the GPU if there is one and `on_host` is not set."""
+    def load(cls, folder: Path) -> "CausalModel":
+        """In float32 and in host memory."""
         transformers.logging.disable_progress_bar()
         try:
             with _LOADING:
@@ -66,7 +84,30 @@ class CausalModel:
         module, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"The model in {folder} lacks {len(missing)} tensors, such as {missing[0]}.")
-        return cls(module.cuda() if torch.cuda.is_available() and not on_host else module)
+        if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
+            # The checkpoint may have a head of its own whatever its config says, and models are built from this config.
+            module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
+        return cls(module)
+
+    @classmethod
+    def empty(cls, config: Any, lora: LoraConfig | None = None) -> "CausalModel":
+        """A model whose parameters have their shapes and no values."""
+        with _LOADING, torch.device("meta"):
+            model = cls(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+        if lora:
+            with torch.device("meta"):
+                model.add_lora(lora)
+        return model
+
+    @classmethod
+    def outline(cls, folder: Path, lora: LoraConfig | None = None) -> "CausalModel":
+        """`empty`, from a folder's config alone."""
+        try:
+            return cls.empty(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), lora)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"The model in {folder} cannot be loaded: {error}") from error
 
     def add_lora(self, config: LoraConfig, seed: int = 0) -> None:
         """Freezes the model, and adds an adapter that changes nothing yet. From now on the weights are its alone."""
@@ -105,20 +146,23 @@ class CausalModel:
         parameters = self.trained()
         return as_weights(parameters, dtype, lambda name: parameters[name].detach())
 
-    def narrow(self, dtype: str) -> None:
-        """Run in torch's `dtype`. Buffers stay as they are: rotary frequencies need their precision."""
+    def move(self, device: torch.device, dtype: str) -> None:
+        """Run there, in torch's `dtype`. Buffers keep theirs: rotary frequencies need their precision."""
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))
+        self.module.to(device)
 
     @torch.no_grad()
-    def assign(self, weights: Weights) -> None:
-        """Take on weights whose specs equal those of `weights()`."""
-        for name, parameter in self.trained().items():
+    def assign(self, weights: Weights, names: Iterable[str] | None = None) -> None:
+        """Take on all or some of these weights, whose specs equal those of `weights()`."""
+        parameters = self.trained()
+        for name in parameters if names is None else names:
+            parameter = parameters[name]
             parameter.copy_(torch.frombuffer(weights.read(name), dtype=parameter.dtype).view(parameter.shape))
 
     def _forward(self, tree: PrefixTree, nodes: Sequence[int], start: int, **options: Any) -> Any:
         if self.no_tree_reason is None:
-            options["attention_mask"] = dense_mask(tree, start, self.module.dtype, self.device)
+            options["attention_mask"] = _dense_mask(tree, start, self.module.dtype, self.device)
             options["position_ids"] = self._ids(tree.depths[start:])[None]
         # The model's own head makes the logits, so that any scaling or capping of them is kept.
         rows = self._ids(nodes) - start

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import xxhash
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
@@ -21,6 +24,8 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
+HEAD = "lm_head.weight"
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embeddings.weight")
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _NO_PARAMETERS = ("__metadata__", ".inv_freq")
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
@@ -83,17 +88,51 @@ def chat_template(folder: Path) -> str | None:
     return template
 
 
+def stored_dtype(folder: Path) -> str:
+    """The dtype that the model's config gives, by torch's name. Like transformers, it takes none for float32."""
+    config = read_json(folder, "config.json")
+    tables = (config, config.get("text_config") or {})
+    named = (table.get(key) for table in tables for key in ("dtype", "torch_dtype"))
+    return next(filter(None, named), "float32")
+
+
 def tensor_shapes(folder: Path) -> dict[str, list[int]]:
-    """Of the checkpoint's parameters, from the headers of its files."""
+    """The shapes of the checkpoint's parameters, from the headers of its files."""
+    return {name: stored.shape for name, stored in _stored_tensors(folder).items()}
+
+
+def stores_head_twice(folder: Path) -> bool:
+    """Whether the checkpoint's head is a copy of its embeddings. If not, transformers and vLLM both untie them."""
+    tensors = _stored_tensors(folder)
+    embeddings = [stored for name, stored in tensors.items() if name.endswith(_EMBEDDINGS)]
+    return HEAD in tensors and any(stored.digest() == tensors[HEAD].digest() for stored in embeddings)
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    shape: list[int]
+    path: Path
+    start: int
+    end: int
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(np.memmap(self.path, mode="r")[self.start : self.end].data)
+
+
+def _stored_tensors(folder: Path) -> dict[str, _StoredTensor]:
     index = read_json(folder, "model.safetensors.index.json").get("weight_map", {})
-    shapes: dict[str, list[int]] = {}
-    for name in sorted(set(index.values())) or ["model.safetensors"]:
+    tensors = {}
+    for file_name in sorted(set(index.values())) or ["model.safetensors"]:
         try:
-            with (folder / name).open("rb") as file:
+            with (folder / file_name).open("rb") as file:
                 header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 10**8)))
+                data_start = file.tell()
         except (OSError, ValueError) as error:
             raise InputError(
-                f"The model in {folder} cannot be loaded: {name} is no safetensors file: {error}"
+                f"The model in {folder} cannot be loaded: {file_name} is no safetensors file: {error}"
             ) from None
-        shapes |= {key: entry["shape"] for key, entry in header.items() if not key.endswith(_NO_PARAMETERS)}
-    return shapes
+        for name, entry in header.items():
+            if not name.endswith(_NO_PARAMETERS):
+                start, end = entry["data_offsets"]
+                tensors[name] = _StoredTensor(entry["shape"], folder / file_name, data_start + start, data_start + end)
+    return tensors

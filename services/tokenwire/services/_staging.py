@@ -1,19 +1,18 @@
 """The server's one copy of the weights in host memory. A push is written into it, and the engine loads from it."""
 
 import asyncio
-import mmap
-import os
-import sys
-import tempfile
 from collections.abc import AsyncIterator, Mapping
 
 import numpy as np
 from starlette.requests import ClientDisconnect
 
 from tokenwire.core import InputError, TensorSpec, Weights
-from tokenwire.core._push_file import Part, decode_header
-from tokenwire.core._weights_api import ITEM_BYTES, checksum, digest_of
+from tokenwire.core._checksums import checksum
+from tokenwire.core._deltas import INDEX_BYTES, Delta, Patch, apply_patch, max_patch_size
+from tokenwire.core._push_file import decode_header
+from tokenwire.core._weights_api import digest_of
 from tokenwire.services._errors import RefusalError
+from tokenwire.services._shared_memory import SharedMemory
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _STALL_SECONDS = 120
@@ -24,30 +23,39 @@ class Staging:
     """`digest` is None until a push has arrived whole, and again from the moment that the next one starts to write.
 
     The engine has its own copy, so a push that breaks off costs only the base of the next delta.
+
+    The memory has every tensor, at its place in `offsets`. After those come the last push's patches, each as its
+    indices and then its values, at its place in `patch_offsets`. Pages that are never written take no room.
     """
 
     def __init__(self, specs: Mapping[str, TensorSpec]) -> None:
         self.specs = specs
         self.digest: str | None = None
         self.offsets: dict[str, int] = {}
-        size = 0
+        self.patch_offsets: dict[str, int] = {}
+        self._tensors_end = 0
         for name, spec in specs.items():
-            self.offsets[name] = size
-            size += spec.nbytes + -spec.nbytes % _ALIGNMENT
-        if sys.platform == "linux":  # unlike /dev/shm, this has no size limit in a container and goes with the process
-            descriptor = os.memfd_create("tokenwire-weights")
-            self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
-            self._file = os.fdopen(descriptor, "r+b")
-        else:
-            self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-            self.path = self._file.name
-        self._file.truncate(size)
-        self._memory = memoryview(mmap.mmap(self._file.fileno(), size))
+            self.offsets[name] = self._tensors_end
+            self._tensors_end += _aligned(spec.nbytes)
+        self._patches_end = self._tensors_end
+        self._memory = SharedMemory(2 * self._tensors_end)
+        self.path = self._memory.path
         self._checksums: dict[str, str] = {}
+        self._unloaded: dict[str, Patch | None] = dict.fromkeys(specs)
 
     @property
     def weights(self) -> Weights:
         return Weights(self.specs, self._tensor)
+
+    def take_delta(self) -> Delta:
+        """What an engine must load to go from what it took last to what is staged. It holds until the next push."""
+        delta = self._unloaded
+        self._unloaded = {}
+        return delta
+
+    def forget_engine(self) -> None:
+        """After a failed load, when it is not known what the engine holds."""
+        self._unloaded = dict.fromkeys(self.specs)
 
     async def receive(self, chunks: AsyncIterator[bytes]) -> str:
         """Returns the new digest."""
@@ -59,9 +67,13 @@ class Staging:
         if base and base != self.digest:
             raise RefusalError(409, f"This delta builds on {base:.32}, which the server does not hold. Push in full.")
         self.digest = None
+        self._unloaded = dict.fromkeys(self._unloaded)  # the patches of a push that was never committed are overwritten
+        self._patches_end = self._tensors_end
         for part in parts:
-            await self._write(part, body)
-            self._checksums[part.name] = checksum(self._tensor(part.name))
+            if part.changed is None:
+                await self._receive_whole(part.name, body)
+            else:
+                await self._receive_patch(part.name, part.changed, body)
             if part.checksum not in (None, self._checksums[part.name]):
                 raise RefusalError(409, f"{part.name} does not have its checksum. Push again, in full.")
         if not await body.ended():
@@ -70,18 +82,39 @@ class Staging:
         return self.digest
 
     def _tensor(self, name: str) -> memoryview:
-        return self._memory[self.offsets[name] : self.offsets[name] + self.specs[name].nbytes]
+        return self._memory.view[self.offsets[name] : self.offsets[name] + self.specs[name].nbytes]
 
-    async def _write(self, part: Part, body: "_Body") -> None:
-        if part.changed is None:
-            await body.fill(self._tensor(part.name))
-            return
-        width = ITEM_BYTES[self.specs[part.name].dtype]
-        elements = np.frombuffer(self._tensor(part.name), dtype=f"<u{width}")
-        indices = np.frombuffer(await body.read(4 * part.changed), dtype="<u4")
+    async def _receive_whole(self, name: str, body: "_Body") -> None:
+        self._unloaded[name] = None
+        await body.fill(self._tensor(name))
+        self._checksums[name] = checksum(self.weights.elements(name))
+
+    async def _receive_patch(self, name: str, count: int, body: "_Body") -> None:
+        elements = self.weights.elements(name)
+        size = count * (INDEX_BYTES + elements.itemsize)
+        is_small = count <= max_patch_size(len(elements), elements.itemsize)
+        if is_small:
+            self.patch_offsets[name] = self._patches_end
+            self._patches_end += _aligned(size)
+            data = self._memory.view[self.patch_offsets[name] :][:size]
+            await body.fill(data)
+        else:
+            data = await body.read(size)
+        indices = np.frombuffer(data[: INDEX_BYTES * count], dtype="<u4")
+        patch = Patch(indices, np.frombuffer(data[INDEX_BYTES * count :], dtype=elements.dtype))
         if indices.max(initial=0) >= len(elements):
-            raise InputError(f"{part.name} has {len(elements)} elements, and an index lies past them.")
-        elements[indices] = np.frombuffer(await body.read(width * part.changed), dtype=elements.dtype)
+            raise InputError(f"{name} has {len(elements)} elements, and an index lies past them.")
+        if is_small and (indices[1:] > indices[:-1]).all():
+            self._checksums[name] = apply_patch(elements, patch, self._checksums[name])
+            self._unloaded[name] = None if name in self._unloaded else patch
+        else:  # an index may come twice
+            elements[indices] = patch.values
+            self._checksums[name] = checksum(elements)
+            self._unloaded[name] = None
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 class _Body:

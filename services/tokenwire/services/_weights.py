@@ -14,6 +14,7 @@ from tokenwire.core._weights_api import (
     CommitRequest,
     Committed,
     ServerState,
+    Slept,
     WeightsVersion,
     run_of,
 )
@@ -31,6 +32,9 @@ class WeightsHolder(Protocol):
 
     async def load(self, version: str) -> float:
         """Take on what is staged, drop the caches and set `served`. Returns the seconds that sampling stood still."""
+
+    async def sleep(self) -> int:
+        """Give up the GPU's memory until the next commit or request, if it can. Returns the bytes freed."""
 
 
 class _Claim:
@@ -109,6 +113,14 @@ def add_weights_routes(app: FastAPI, loader: Loader[WeightsHolder], lora: LoraCo
             raise RefusalError(425, "Still loading.")
         claim.hold(run, CLAIM_SECONDS)
         return state(await loader.get())
+
+    @app.post("/weights/claims/{run}/sleep")
+    async def sleep(run: _Name) -> Slept:
+        """Lend the GPU's memory to this run's trainer, until the next commit or request to sample."""
+        engine = await loader.get()
+        async with one_at_a_time:
+            claim.check(run)
+            return Slept(freed_bytes=await engine.sleep())
 
     @app.delete("/weights/claims/{run}")
     async def release_claim(run: _Name) -> ServerState:

@@ -1,15 +1,17 @@
 import asyncio
 import re
 import threading
+from contextlib import nullcontext
 
 import httpx
 import pytest
 import torch
 
-from tests.support import tiny_module
+from tests.support import serving, tiny_module
 from tokenwire.clients import InferenceClient, WeightsClient
-from tokenwire.core import SamplingParams, ServiceError
+from tokenwire.core import MismatchError, SamplingParams, ServiceError
 from tokenwire.models._causal import CausalModel
+from tokenwire.services import embedded
 from tokenwire.services.embedded._stream import Stream
 
 
@@ -73,3 +75,22 @@ async def test_failed_pass_fails_its_requests_and_the_engine_goes_on(render_url,
             await client.score([1, 2, 3])
         await policy.push(CausalModel(tiny_module()).weights(), version="good")
         assert len(await client.score([1, 2, 3])) == 3
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+async def test_16_bit_delta_is_patched_in_and_the_digest_is_of_what_the_model_then_holds(tiny, monkeypatch, ignored):
+    model, app = CausalModel(tiny_module(seed=1)), embedded.create_app(str(tiny), dtype="bfloat16")
+    with serving(app) as url:
+        async with WeightsClient(url) as policy:
+            await policy.push(model.weights("BF16"), version="full")
+            for parameter in model.module.parameters():
+                parameter.data.view(-1)[::50] *= 2
+            monkeypatch.setattr(
+                CausalModel, "assign", lambda self, weights, names: [pytest.fail(each) for each in names]
+            )
+            if ignored:
+                monkeypatch.setattr(torch.Tensor, "index_copy_", lambda *_: None)
+            with pytest.raises(MismatchError, match="ignored a push") if ignored else nullcontext():
+                await policy.push(model.weights("BF16"), version="delta")
+        held = app.state.loader.future.result()._model.weights().digest()
+    assert (held == model.weights("BF16").digest()) != ignored

@@ -1,21 +1,33 @@
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support import CONTEXT, END, plain_logprobs, tiny_module
+from tests.support import CONTEXT, DEVICE, END, plain_logprobs, tiny_module
 from tokenwire.core import LoraConfig
 from tokenwire.core._generate_api import GenerateParams, GenerateRequest
 from tokenwire.models._causal import CausalModel
-from tokenwire.services.embedded import _attention
+from tokenwire.services.embedded import _attention, _batcher, _sampling
 from tokenwire.services.embedded._batcher import Batcher
-from tokenwire.services.embedded._cache import GatheredCache, can_gather
-from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded._cache import InPlaceCache, open_cache
+from tokenwire.services.embedded._sampling import Query, Settings, answer_queries
 from tokenwire.services.embedded._stream import Stream
 
 PROMPT = list(range(10, 40))
+
+
+def on_device(module):
+    model = CausalModel(module)
+    model.move(DEVICE, "float32")
+    return model
+
+
+def answer(logits, draws=1, **settings):
+    rng = np.random.default_rng(0)
+    return answer_queries(logits.to(DEVICE)[None], [Query(0, Settings(**settings), rng=rng, wants_kept=True)] * draws)
 
 
 def submit(batcher, prompt, cache_salt=None, eos=(), **params):
@@ -38,6 +50,7 @@ def logprobs(stream):
     return [entry.logprob for entry in stream.choice.logprobs.content]
 
 
+@pytest.mark.parametrize("gather", [True, False], ids=["as on a CPU", "as on a GPU"])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -51,11 +64,13 @@ def logprobs(stream):
         ("mamba", {}),
     ],
 )
-def test_crowd_of_requests_gets_the_logprobs_of_plain_passes(kind, settings, monkeypatch):
+def test_crowd_of_requests_gets_the_logprobs_of_plain_passes(kind, settings, gather, monkeypatch):
     """Staggered arrivals, prompts in pieces, a queue, cache compaction, and keys both copied and read in place."""
     monkeypatch.setattr(_attention, "_LONG_RUN", 16)
+    monkeypatch.setattr(_batcher, "open_cache", partial(open_cache, gather=gather))
+    monkeypatch.setattr(_sampling, "_LOGITS_AT_ONCE", {DEVICE.type: 2000})
     module, rng, streams = tiny_module(kind, **settings), random.Random(0), []
-    batcher = Batcher(CausalModel(module), cache_tokens=150, pass_tokens=16)
+    batcher = Batcher(on_device(module), cache_tokens=150, pass_tokens=16)
     for seed in range(16):
         prompt = PROMPT[: rng.choice([1, 20, 30])] + [rng.randrange(3, 6) for _ in range(rng.randrange(4))]
         options = {"max_tokens": rng.randint(1, 12), "temperature": rng.choice([0.1, 0.6, 1, 1.3])}
@@ -85,18 +100,18 @@ def test_crowd_of_requests_gets_the_logprobs_of_plain_passes(kind, settings, mon
         ("doge", {}, False),  # it makes a mask of its own
     ],
 )
-def test_ancestors_are_gathered_only_where_that_is_right(kind, settings, expected):
-    assert can_gather(CausalModel(tiny_module(kind, **settings))) == expected
+def test_cache_grows_in_place_only_where_that_is_right(kind, settings, expected):
+    assert isinstance(open_cache(on_device(tiny_module(kind, **settings))), InPlaceCache) == expected
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
-def test_ancestors_are_gathered_under_an_adapter(dtype, tolerance):
+def test_cache_grows_in_place_under_an_adapter(dtype, tolerance):
     model = CausalModel(tiny_module())
     model.add_lora(LoraConfig(rank=2))
     for parameter in model.trained().values():
         parameter.data.normal_(std=0.05)
-    model.narrow(dtype)
-    assert can_gather(model)
+    model.move(DEVICE, dtype)
+    assert isinstance(open_cache(model), InPlaceCache)
     batcher = Batcher(model)
     streams = submit(batcher, PROMPT, n=2, max_tokens=4)
     drain(batcher)
@@ -131,12 +146,29 @@ def test_long_prompt_is_not_copied_for_each_sampled_token(monkeypatch):
 
 @pytest.mark.parametrize(("head_size", "nodes"), [(16, 2**15), (512, 2**14), (2048, 2**13)])
 def test_cache_holds_more_nodes_where_they_are_small(head_size, nodes):
-    assert GatheredCache(CausalModel(tiny_module(num_hidden_layers=2, head_dim=head_size))).room() == nodes
+    assert open_cache(CausalModel(tiny_module(num_hidden_layers=2, head_dim=head_size))).room == nodes
 
 
 @pytest.fixture
 def batcher():
-    return Batcher(CausalModel(tiny_module()))
+    return Batcher(on_device(tiny_module()))
+
+
+def test_cache_of_a_gpu_is_allocated_once_and_a_pass_is_sampled_in_one_go(monkeypatch):
+    def counting(logits, queries, answer_alike=_sampling._answer_alike):
+        sizes.append(len(queries))
+        return answer_alike(logits, queries)
+
+    monkeypatch.setattr(_batcher, "open_cache", partial(open_cache, gather=False))
+    monkeypatch.setattr(_sampling, "_answer_alike", counting)
+    batcher, sizes = Batcher(on_device(tiny_module())), []
+    stores = list(batcher._cache._attention.stores)
+    for _ in range(2):
+        for last in range(4):
+            submit(batcher, [*PROMPT, last], n=8, max_tokens=20)
+        drain(batcher)
+    assert all(now is before for now, before in zip(batcher._cache._attention.stores, stores, strict=True))
+    assert sizes == [32] * 40
 
 
 def test_requests_share_passes_and_prefixes_and_each_token_is_run_once(batcher):
@@ -205,15 +237,16 @@ def test_sampling_ends_at_the_end_token_a_stop_token_or_the_context(batcher):
     ],
 )
 def test_tokens_are_drawn_as_often_as_their_logprobs_say(settings, expected):
-    distribution, rng = Distribution(torch.tensor([0.5, 0.3, 0.2]).log(), **settings), np.random.default_rng(0)
-    counts = Counter(distribution.draw(rng) for _ in range(20_000))
+    answers = answer(torch.tensor([0.5, 0.3, 0.2]).log(), 20_000, **settings)
+    counts = Counter(each.entries[0].token_id for each in answers)
     assert [counts[token] / 20_000 for token in range(3)] == pytest.approx(expected, abs=0.01)
-    assert np.exp([distribution.describe(token, 0)[0].logprob for token in range(3)]) == pytest.approx(expected)
-    assert distribution.kept == [token for token in range(3) if expected[token]]
+    chances = {each.entries[0].token_id: np.exp(each.entries[0].logprob) for each in answers}
+    assert chances == pytest.approx({token: chance for token, chance in enumerate(expected) if chance})
+    assert answers[0].kept == sorted(chances)
 
 
 def test_tokens_that_tie_with_the_kth_are_kept():
-    assert Distribution(torch.tensor([0.2, 0.1, 0.5, 0.2]).log(), top_k=2).kept == [0, 2, 3]
+    assert answer(torch.tensor([0.2, 0.1, 0.5, 0.2]).log(), top_k=2)[0].kept == [0, 2, 3]
 
 
 @pytest.mark.parametrize("params", [{}, {"top_k": -1}, {"top_p": 0.5}, {"top_k": 2, "temperature": 0}])
@@ -226,5 +259,5 @@ def test_request_that_is_greedy_or_has_no_top_k_gets_no_mask(batcher, params):
 def test_logprob_of_a_near_certain_token_counts_the_whole_tail_of_a_large_vocabulary():
     logits = torch.randn(151_936, generator=torch.Generator().manual_seed(0)) / 20
     logits[5] = 16
-    (entry,) = Distribution(logits).describe(5, 0)
+    (entry,) = answer(logits, temperature=0)[0].entries
     assert entry.logprob == pytest.approx(logits.double().log_softmax(-1)[5].item(), abs=1e-6)

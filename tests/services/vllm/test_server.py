@@ -1,5 +1,6 @@
 """The service around vLLM: its command, its life and its other routes."""
 
+import json
 import subprocess
 import sys
 import time
@@ -9,18 +10,12 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import TOKENWIRE, answers, model_server, save_model, tiny_module, vllm_command
+from tests.support import TOKENWIRE, answers, model_server, save_model, script, tiny_module, vllm_command
 from tokenwire.clients import WeightsClient
 from tokenwire.core import InputError, MismatchError, ServiceError
 from tokenwire.models._causal import CausalModel
 from tokenwire.services import _hardware
-from tokenwire.services.vllm._command import arguments, environment
-
-
-def script(path, text):
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return str(path)
+from tokenwire.services.vllm._command import arguments, environment, pick_dtype
 
 
 def gone(processes):
@@ -79,11 +74,63 @@ def test_vllm_that_fails_to_start_ends_the_service_with_its_log(tiny, tmp_path, 
     assert f"no such flag\nerror: vLLM has ended, with exit code {theirs}" in result.stderr
 
 
-def test_only_a_cpu_gets_the_cpus_flags_and_the_users_come_last(tiny):
+def test_cause_of_a_failed_start_is_the_engines_error_however_far_up_it_lies(tiny, tmp_path):
+    """Real vLLM, whose API server then adds a long traceback of its own."""
+    vllm_command()
+    command = [*TOKENWIRE, "serve", "policy", f"--model={tiny}", "--engine=vllm", "--port=0"]
+    result = subprocess.run([*command, "--", "--kv-cache-memory-bytes=1"], capture_output=True, text=True, timeout=600)
+    last = result.stderr.splitlines()[-1]
+    assert (result.returncode, "Its last error: ValueError" in last, "memory" in last) == (1, True, True), last
+
+
+def test_each_kind_of_device_gets_its_own_flags_and_the_users_come_last(tiny):
     on_gpu, on_cpu = (arguments("m", tiny, Path("s"), "auto", ["--seed=1"], gpu=gpu) for gpu in (True, False))
-    assert set(on_gpu) - set(on_cpu) == {"--dtype=auto"}
-    assert {"--dtype=float32", "--max-model-len=256", "--no-enable-chunked-prefill"} < set(on_cpu)
+    assert set(on_gpu) - set(on_cpu) == {"--max-model-len=-1", "--gpu-memory-utilization=0.9"}
+    assert {"--max-model-len=256", "--no-enable-chunked-prefill"} < set(on_cpu) - set(on_gpu)
     assert on_gpu[-1] == on_cpu[-1] == "--seed=1"
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "lora", "expected"),
+    [
+        ({"dtype": "float32"}, True, False, "float32"),
+        ({"torch_dtype": "float32"}, True, True, "auto"),
+        ({"torch_dtype": "bfloat16"}, True, False, "auto"),
+        ({"text_config": {"dtype": "bfloat16"}}, True, False, "auto"),
+        ({"dtype": "bfloat16"}, False, False, "float32"),
+    ],
+)
+def test_auto_never_rounds_a_float32_model_where_vllm_can_run_it(tmp_path, config, gpu, lora, expected):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert pick_dtype("auto", tmp_path, gpu=gpu, lora=lora) == expected
+    assert pick_dtype("float16", tmp_path, gpu=gpu, lora=lora) == "float16"
+
+
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        ({"dev/nvidia0": "", "dev/nvidia3": "", "dev/nvidiactl": ""}, ["0", "1"]),
+        ({"dev/kfd": "", "0": "cpu_cores_count 8\nsimd_count 0\n", "1": "cpu_cores_count 0\nsimd_count 1216\n"}, ["0"]),
+        ({"1": "simd_count 1216\n"}, []),  # a container that was not given the device
+    ],
+)
+def test_gpus_are_found_without_nvidia_smi(tmp_path, monkeypatch, files, found):
+    for name, text in files.items():
+        path = tmp_path / (name if "/" in name else f"sys/class/kfd/kfd/topology/nodes/{name}/properties")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.setattr(_hardware, "_ROOT", tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert _hardware.gpus() == found
+
+
+def test_vllm_that_make_installs_is_found(tmp_path, monkeypatch):
+    (tmp_path / "vllm/bin").mkdir(parents=True)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin/python"))
+    monkeypatch.delenv("TOKENWIRE_VLLM", raising=False)
+    assert [script(tmp_path / "vllm/bin/vllm", "")] == _hardware.vllm_command()
 
 
 @pytest.mark.parametrize(("given", "message"), [("no-such-vllm -x", "names no-such-vllm"), ("'vllm", "Quote it")])
@@ -97,7 +144,7 @@ def test_vllm_gets_no_key_no_development_mode_and_no_kubernetes_port(monkeypatch
     given = {"TOKENWIRE_API_KEY": "k", "VLLM_SERVER_DEV_MODE": "1", "VLLM_PORT": "tcp://10.0.0.1:80"}
     for name, value in given.items():
         monkeypatch.setenv(name, value)
-    assert not given.keys() & environment("token", Path()).keys()
+    assert not given.keys() & environment("token", Path(), "vllm").keys()
 
 
 @pytest.mark.parametrize(

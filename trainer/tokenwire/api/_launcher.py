@@ -49,16 +49,24 @@ class LocalService:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, ServiceError) and self._ready and self._process.poll() is not None:
             error.add_note(self._report(f"has died, with exit code {self._process.returncode}"))
+        self.stop()
+
+    def stop(self) -> None:
+        """Safe to repeat."""
+        self._ready = False
         try:
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_STOP_SECONDS)
         finally:
             self._process.kill()
-            self._process.communicate()
+            self._process.wait()
+            if self._process.stdin:
+                self._process.stdin.close()
 
-    def wait_ready(self, timeout: float = _START_SECONDS) -> str:
+    def wait_ready(self, timeout: float | None = None) -> str:
         """Returns its URL."""
+        timeout = _START_SECONDS if timeout is None else timeout
         deadline = time.monotonic() + timeout
         with httpx.Client(trust_env=False, timeout=5) as http:
             while (code := self._process.poll()) is None:

@@ -32,7 +32,7 @@ def check_live(session: Session, recipe: Recipe, sources: Sequence[Source]) -> N
 
 
 async def _check(recipe: Recipe, sources: Sequence[Source], files: Path, urls: "Addresses", api_key: str) -> None:
-    from tokenwire.trainer._checks import check_policy, check_render, check_replay, served_by, tensors_of
+    from tokenwire.trainer._checks import check_policy, check_render, check_sampling, served_by, tensors_of
     from tokenwire.trainer._connect import visit
 
     async with visit(recipe, urls, api_key, min(_PATIENCE, recipe.policy.patience)) as (models, servers):
@@ -40,7 +40,7 @@ async def _check(recipe: Recipe, sources: Sequence[Source], files: Path, urls: "
         say(f"the render service has the tokenizer and template of the model, as {family_name(models.policy.renderer)}")
         served = await served_by(recipe, servers)
         await check_policy(recipe, tensors_of(files, recipe.lora, served.dtype), servers)
-        await check_replay(sources, servers)
+        await check_sampling(sources, servers, models)
         await models.policy.check_vocabulary()
         for replica in servers.alive:
             version = (await replica.weights.info()).version

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_ALL_SERVERS = 0.9  # of a GPU's memory, as vLLM has it by default
+from tokenwire.services._hardware import SERVER_SHARE
+
 _BESIDE_TRAINER = 0.35  # the trainer has float32 weights, gradients and two moments: 16 bytes to a server's 2
 
 
@@ -17,20 +18,23 @@ class Place:
 
 @dataclass(frozen=True)
 class Placement:
-    trainer: str
+    trainer: list[str]
     policies: list[Place]
     teachers: list[Place]
 
 
 def alone(gpu: str) -> Place:
-    return Place(gpu, _ALL_SERVERS)
+    return Place(gpu, SERVER_SHARE)
 
 
-def place(gpus: Sequence[str], teachers: int = 0) -> Placement:
-    """The trainer takes one GPU and each teacher one. The rest are policy replicas. With too few, servers share."""
-    trainer, *spare = gpus
-    whole = _ALL_SERVERS if spare else _BESIDE_TRAINER
-    spare = spare or [trainer]
+def place(gpus: Sequence[str], teachers: int = 0, ranks: int = 1) -> Placement:
+    """Each of the trainer's ranks takes a GPU, and each teacher one. The rest are policy replicas.
+
+    With too few, servers share a GPU. With none left at all, they share the trainer's.
+    """
+    trainer = list(gpus[:ranks])
+    whole = SERVER_SHARE if len(gpus) > ranks else _BESIDE_TRAINER
+    spare = gpus[ranks:] or trainer
     policies = max(len(spare) - teachers, 1)
     chosen = [spare[index % len(spare)] for index in range(policies + teachers)]
     places = [Place(gpu, round(whole / chosen.count(gpu), 3)) for gpu in chosen]

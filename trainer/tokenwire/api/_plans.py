@@ -16,20 +16,38 @@ from tokenwire.recipe import Recipe
 from tokenwire.rollouts import FrozenModelConfig
 from tokenwire.services._hardware import gpus, pick_engine
 
+_GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_SHARE_FLAG = "--gpu-memory-utilization"
+
 
 class Plan(NamedTuple):
+    """What follows `tokenwire serve`, and the variables that it gets."""
+
     arguments: list[str]
     environment: dict[str, str]
 
+    @property
+    def gpu(self) -> str | None:
+        return self.environment.get(_GPU_VARIABLE)
+
+    def with_share(self, share: float, *flags: str) -> "Plan":
+        """For vLLM on a GPU, whose first flag is its share of the memory. The user's flags still come last."""
+        first = self.arguments.index("--") + 1
+        arguments = [*self.arguments[:first], f"{_SHARE_FLAG}={share}", *flags, *self.arguments[first + 1 :]]
+        return Plan(arguments, self.environment)
+
 
 class Plans(NamedTuple):
-    """`apart` says that the trainer has a GPU which the policy does not use, so that both can work at once."""
-
     render: list[Plan]
     policies: list[Plan]
     teachers: list[Plan]
     apart: bool
+    """Whether the trainer has GPUs which the policy does not use, so that both can work at once."""
     max_off_policy_steps: int
+    teachers_share: float
+    """The most that teachers take of a GPU of the trainer's."""
+    can_take_turns: bool
+    """Whether the policy is a vLLM on the trainer's GPUs, which is idle during the update."""
 
 
 def teachers_to_start(recipe: Recipe) -> list[FrozenModelConfig]:
@@ -57,24 +75,37 @@ def fetch_weights(recipe: Recipe, *, training: bool = True) -> Path:
 
 def plan_services(recipe: Recipe, *, training: bool = True) -> Plans:
     """For those without a URL. If one needs a GPU, it also confines a process that is `training` to the trainer's."""
-    urls, teachers, present = recipe.policy.urls, teachers_to_start(recipe), gpus()
+    urls = recipe.policy.urls
+    teachers = teachers_to_start(recipe)
+    present = gpus()
+    ranks = recipe.trainer.ranks
+    if training and present and ranks > len(present):
+        message = f"trainer.ranks is {ranks}, and each rank needs a GPU, but there are only {', '.join(present)}."
+        raise InputError(message, param="trainer.ranks")
     policy_places: Sequence[Place | None] = [] if urls else [None]
     teacher_places: Sequence[Place | None] = [None] * len(teachers)
+    shared: list[str] = []
     if present and not (training or urls):
         policy_places = [alone(present[0])]
     elif present and (teachers or not urls):
-        placement = place(present, len(teachers))
-        os.environ["CUDA_VISIBLE_DEVICES"] = placement.trainer
-        say(f"the trainer has GPU {placement.trainer}")
-        policy_places, teacher_places = [] if urls else placement.policies, placement.teachers
+        placement = place(present, len(teachers), ranks)
+        os.environ[_GPU_VARIABLE] = ",".join(placement.trainer)
+        say(f"the trainer has GPU {', '.join(placement.trainer)}")
+        policy_places = [] if urls else placement.policies
+        teacher_places = placement.teachers
+        shared = [] if len(present) > ranks else present
     remote = bool(urls) and not any(is_loopback(urlsplit(url).hostname or "") for url in urls)
-    apart = len(present) > 1 or (bool(present) and remote)
+    apart = len(present) > ranks or (bool(present) and remote)
+    lookahead = int(apart) if recipe.max_off_policy_steps is None else recipe.max_off_policy_steps
+    beside = [sum(where.memory for where in teacher_places if where and where.gpu == gpu) for gpu in shared]
     return Plans(
         [] if recipe.render.url else [Plan(command_line("render", render_options(recipe)), {})],
         [_plan("policy", policy_options(recipe), where) for where in policy_places],
         [_plan("teacher", teacher_options(each), where) for each, where in zip(teachers, teacher_places, strict=True)],
         apart=apart,
-        max_off_policy_steps=int(apart) if recipe.max_off_policy_steps is None else recipe.max_off_policy_steps,
+        max_off_policy_steps=lookahead,
+        teachers_share=max(beside, default=0.0),
+        can_take_turns=bool(shared and not urls and not lookahead) and pick_engine(recipe.policy.engine)[0] == "vllm",
     )
 
 
@@ -83,6 +114,6 @@ def _plan(role: str, options: Options, where: Place | None) -> Plan:
     if options["flags"] and engine != "vllm":
         raise InputError(f"{role}.vllm_flags cannot take effect: {why}.", param=f"{role}.vllm_flags")
     say(f"{role} {options['model']}: {why}" + (f"; it has {where.memory:.0%} of GPU {where.gpu}" if where else ""))
-    share = [f"--gpu-memory-utilization={where.memory}"] if where and engine == "vllm" else []
+    share = [f"{_SHARE_FLAG}={where.memory}"] if where and engine == "vllm" else []
     arguments = command_line(role, options | {"engine": engine, "flags": [*share, *options["flags"]]})
-    return Plan(arguments, {"CUDA_VISIBLE_DEVICES": where.gpu} if where else {})
+    return Plan(arguments, {_GPU_VARIABLE: where.gpu} if where else {})

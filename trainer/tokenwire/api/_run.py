@@ -1,6 +1,7 @@
 """`run` and `train`."""
 
 import os
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,14 +9,16 @@ from typing import TYPE_CHECKING
 from tokenwire.api._plans import fetch_weights, plan_services, require_services
 from tokenwire.api._report import report_at_end
 from tokenwire.api._session import Session
+from tokenwire.api._turns import Turns, plan_turns, served_dtype
 from tokenwire.core import InputError
 from tokenwire.core._logs import say
-from tokenwire.recipe import load_recipe
+from tokenwire.recipe import Recipe, load_recipe
 from tokenwire.recipe._reader import Overrides, RecipeSource, name_of
+from tokenwire.services._hardware import gpus
 from tokenwire.services._machine import fit_torch
 
 if TYPE_CHECKING:
-    from tokenwire.trainer._ranks import Ranks
+    from tokenwire.learner import Ranks
 
 
 def run(
@@ -37,9 +40,9 @@ def train(
     out = _folder(out, resume)
     if not _under_torchrun():
         return _lead(recipe, overrides, out, launch=False, resume=resume)
-    from tokenwire.trainer._ranks import Ranks
+    from tokenwire.learner import Ranks
 
-    ranks = Ranks()
+    ranks = Ranks.of_torchrun()
     if ranks.rank:
         ranks.follow()
         return None
@@ -74,10 +77,17 @@ def _lead(
         from tokenwire.trainer._connect import connect
         from tokenwire.trainer._folder import RunFolder
 
+        if ranks and recipe.trainer.ranks not in (1, ranks.size):
+            message = f"trainer.ranks is {recipe.trainer.ranks}, but torchrun has started {ranks.size}. Leave it out."
+            raise InputError(message, param="trainer.ranks")
+        own_ranks = 1 if ranks else recipe.trainer.ranks
         sources = recipe.sources()
         with session.setting_variables():
-            plans = plan_services(recipe)
-            fit_torch(2 if plans.max_off_policy_steps and not plans.apart else 1)
+            trainer = recipe.trainer.model_copy(update={"ranks": own_ranks})
+            plans = plan_services(recipe.model_copy(update={"trainer": trainer}))
+            fit_torch(own_ranks + bool(plans.max_off_policy_steps and not plans.apart))
+            if own_ranks > 1:
+                _keep_ranks_on_loopback()
         recipe = recipe.model_copy(update={"max_off_policy_steps": plans.max_off_policy_steps})
         for each in sources:
             session.open(each)
@@ -90,14 +100,39 @@ def _lead(
             return folder.path
         say(f"training {recipe.model} into {folder.path}")
         session.callback(report_at_end, folder.path)
-        session.start(plans, folder.path / "logs")
-        from tokenwire.trainer import _start  # torch loads while the services do
+        turns = plan_turns(recipe, plans, files)
+        if turns:
+            say(f"the policy takes turns with the trainer instead, and has {turns.share:.0%} of its GPU while awake")
+        session.start(plans, folder.path / "logs", turns)
+        from tokenwire.learner import local_ranks  # torch loads while the services do
+        from tokenwire.trainer import _start
 
+        _check_room(recipe, files, turns, ranks.size if ranks else own_ranks)
         urls = session.addresses(recipe)
+        if own_ranks > 1:  # no sooner, or a vLLM that is still loading would count their memory as its own
+            ranks = session.enter_context(local_ranks(own_ranks, folder.path / "logs"))
 
         async def connect_and_train() -> None:
             async with connect(recipe, urls, folder.run_id, session.api_key) as (models, pool):
-                await _start.train(recipe, sources, files, folder, models, pool, ranks)
+                await _start.train(recipe, sources, files, folder, models, pool, ranks, turns=session.policy_sleeps)
 
         session.wait(connect_and_train())
     return folder.path
+
+
+def _keep_ranks_on_loopback() -> None:
+    """gloo and NCCL would listen on the machine's public address, and take anybody's word."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+
+
+def _check_room(recipe: Recipe, files: Path, turns: Turns | None, ranks: int) -> None:
+    """Refuse a model that cannot fit, without waiting for the servers. The trainer asks again once they have loaded."""
+    from tokenwire.learner import check_room
+    from tokenwire.trainer._settings import learner_settings
+
+    present = gpus()
+    served = "BF16" if present else "F32"  # whichever needs least, unless the server is ours
+    if present and not recipe.policy.urls:
+        served = served_dtype(recipe, files, present[0])
+    check_room(recipe.model, files, learner_settings(recipe, served), ranks, turns.trainer_bytes if turns else None)

@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenwire.api._blocking import BlockingLoop
-from tokenwire.api._launcher import LocalService
-from tokenwire.api._plans import Plan, Plans, teachers_to_start
+from tokenwire.api._plans import Plans, teachers_to_start
+from tokenwire.api._servers import Server
+from tokenwire.api._turns import Turns
 from tokenwire.core._access import resolve_key
 from tokenwire.core._logs import say
 from tokenwire.core._telemetry import switch_off_telemetry
@@ -29,7 +30,7 @@ class Session(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.api_key = resolve_key() or secrets.token_urlsafe()
-        self._services: dict[str, list[LocalService]] = {}
+        self._servers: dict[str, list[Server]] = {}
         self._loop = BlockingLoop()
         self.callback(self._loop.close)
         with self.setting_variables():
@@ -52,26 +53,35 @@ class Session(ExitStack):
         self.callback(lambda: self.wait(source.environment.close()))
         self.wait(source.environment.start())
 
-    def start(self, plans: Plans, logs: Path | None = None) -> None:
+    def start(self, plans: Plans, logs: Path | None = None, turns: Turns | None = None) -> None:
         """Returns at once. Without `logs`, the services' output is kept only until the session ends."""
         folder = logs or Path(self.enter_context(TemporaryDirectory(prefix="tokenwire-")))
-
-        def start(role: str, index: int, plan: Plan) -> LocalService:
-            name = f"{role}-{index}" if index else role
-            return self.enter_context(LocalService(name, plan.arguments, folder, self.api_key, plan.environment))
-
+        # Those on one GPU start in turn, in `addresses`, or each would count the other's memory as its own.
+        busy: set[str | None] = set()
         for role, own in (("render", plans.render), ("policy", plans.policies), ("teacher", plans.teachers)):
-            self._services[role] = [start(role, index, plan) for index, plan in enumerate(own)]
+            self._servers[role] = []
+            for index, plan in enumerate(own):
+                sleeping = turns.policies[index] if turns and role == "policy" else None
+                server = Server(f"{role}-{index}" if index else role, plan, sleeping, folder, self.api_key, self)
+                self._servers[role].append(server)
+                if server.gpu is None or server.gpu not in busy:
+                    server.start()
+                busy.add(server.gpu)
+
+    @property
+    def policy_sleeps(self) -> bool:
+        """Whether a policy takes turns with the trainer. It is known once `addresses` has returned."""
+        return any(server.sleeps for server in self._servers["policy"])
 
     def addresses(self, recipe: Recipe) -> "Addresses":
         """The recipe's, and those of the services that were started, once they are ready."""
         from tokenwire.trainer._connect import Addresses
 
-        own = zip(teachers_to_start(recipe), self._services["teacher"], strict=True)
+        own = zip(teachers_to_start(recipe), self._servers["teacher"], strict=True)
         urls = Addresses(
-            recipe.render.url or self._services["render"][0].wait_ready(),
-            recipe.policy.urls or [service.wait_ready() for service in self._services["policy"]],
-            {teacher.key: service.wait_ready(teacher.wait_for_ready_timeout) for teacher, service in own},
+            recipe.render.url or self._servers["render"][0].wait_ready(),
+            recipe.policy.urls or [server.wait_ready() for server in self._servers["policy"]],
+            {teacher.key: server.wait_ready(teacher.wait_for_ready_timeout) for teacher, server in own},
         )
         say(f"connecting to the render service at {urls.render} and the policy at {', '.join(urls.policies)}")
         for each in recipe.teachers:

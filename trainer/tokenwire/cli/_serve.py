@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenwire.cli._recipe_option import RecipeOption
-from tokenwire.services._machine import fit_torch
+from tokenwire.services._machine import fit_torch, limit_spinning
 from tokenwire.services._supervised import SUPERVISED_VARIABLE
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ _Model = Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="A hub name or 
 _Host = Annotated[str, typer.Option(help="The address to listen on.")]
 _Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")]
 _Engine = Annotated[Engine, typer.Option(help="auto is vLLM where it and a GPU are present.")]
-_Dtype = Annotated[Precision, typer.Option(help="auto is the model's own for vLLM on a GPU, and otherwise float32.")]
+_Dtype = Annotated[Precision, typer.Option(help="auto is the model's own on a GPU, and float32 on a CPU.")]
 _Flags = Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM FLAGS]", help="Passed on to `vllm serve`.")]
 _Mask = Annotated[
     bool,
@@ -170,6 +170,7 @@ def _model_server(
     picked, why = pick_engine(engine.value)
     log.info("%s", why)
     if picked == "vllm":
+        limit_spinning()
         from tokenwire.services import vllm
 
         return vllm.create_app(

@@ -25,6 +25,7 @@ class TrainerConfig(StrictModel):
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     activation_checkpointing: Literal["auto", True, False] = "auto"
+    ranks: int = Field(default=1, ge=1, le=1024)
 
 
 class CheckpointConfig(StrictModel):

@@ -60,7 +60,7 @@ class Collector:
                 early = asyncio.create_task(self._probe(step)) if self.lookahead else None
                 try:
                     batch = await take()
-                    fresh = any(sample.sampled_positions() for sample in batch.samples)
+                    fresh = any(sample.sampled_mask.any() for sample in batch.samples)
                     probes = await early if early else [] if fresh else await self._probe(step)
                 finally:
                     if early and not early.cancel():

@@ -1,8 +1,8 @@
 """A recipe's [batch] and [sampling]."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from tokenwire.core import SamplingParams
 from tokenwire.core._validation import StrictModel
@@ -22,6 +22,13 @@ def _leaves_a_choice(top_k: int) -> int:
     return top_k
 
 
+def _is_a_size(size: object) -> object:
+    """Pydantic would complain once for each member of the union."""
+    if size != "auto" and not (type(size) is int and size >= 1):
+        raise ValueError(f'should be "auto" or a whole number of at least 1, not {size!r:.60}')
+    return size
+
+
 GroupSize = Annotated[int, Field(ge=1, le=16384)]
 _Temperature = Annotated[float, AfterValidator(_can_divide)]
 _MaxTokens = Annotated[int, Field(ge=1)]
@@ -33,7 +40,7 @@ class BatchConfig(StrictModel):
     prompts: int = Field(default=8, ge=1)
     group_size: GroupSize = 8
     refills: int = Field(default=0, ge=0)
-    micro_batch_tokens: int = Field(default=1024, ge=1)
+    micro_batch_tokens: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_is_a_size)] = "auto"
 
 
 class SamplingConfig(StrictModel):

@@ -29,7 +29,7 @@ class Group:
 
     @property
     def trained(self) -> bool:
-        return any(sample.trained_positions() for sample in self.samples)
+        return any(sample.trained_mask.any() for sample in self.samples)
 
     @property
     def flat(self) -> bool:

@@ -1,50 +1,82 @@
-"""From a trace's tree of turns to the per-token lists that the trainer gets."""
+"""From a trace's tree of turns to the per-token arrays that the trainer gets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from tokenwire.core import PrefixTree
 from tokenwire.rollouts._trace import Trace, Turn
 
+_FLOAT_COLUMNS = ("sampler_logprobs", "reference_logprobs", "advantages", "rl_weights", "ce_weights", "ref_kl_weights")
+_COLUMNS = {"token_ids": np.int64, "sampled_mask": np.bool_} | dict.fromkeys(_FLOAT_COLUMNS, np.float64)
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Sample:
-    """Index t of each list describes token t, given the tokens before it. Index 0 is never trained.
+    """One sequence to train on, as arrays with an entry for each token. Lists that are given become arrays.
 
-    A token belongs to each part of the loss in which its weight is not 0. Unused values are 0. `sampled_mask` marks
-    what the policy sampled. Where top-p or top-k cut its distribution, `kept` has the ids that were left. A
-    `stale` one was sampled, at least in part, by older weights than it is trained on.
+    Entry t describes token t, given the tokens before it, so entry 0 is never trained. A token belongs to each part of
+    the loss in which its weight is not 0, and unused values are 0. For a prompt of two tokens and a reply of two:
+
+        token_ids         [7, 8,    5,    2]
+        sampled_mask      [0, 0,    1,    1]
+        sampler_logprobs  [0, 0, -1.2, -0.1]
+        advantages        [0, 0,  0.5,  0.5]
+        rl_weights        [0, 0,    1,    1]
     """
 
-    token_ids: list[int]
+    token_ids: NDArray[np.int64]
     temperature: float
-    sampled_mask: list[bool]
-    sampler_logprobs: list[float]
-    reference_logprobs: list[float]
-    advantages: list[float]
-    rl_weights: list[float]
-    ce_weights: list[float]
-    ref_kl_weights: list[float]
+    sampled_mask: NDArray[np.bool_]
+    """What the policy sampled."""
+    sampler_logprobs: NDArray[np.float64]
+    reference_logprobs: NDArray[np.float64]
+    advantages: NDArray[np.float64]
+    rl_weights: NDArray[np.float64]
+    ce_weights: NDArray[np.float64]
+    ref_kl_weights: NDArray[np.float64]
     kept: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """By position, the ids that were left where top-p or top-k cut the sampler's distribution."""
     stale: bool = False
+    """Whether older weights than it is trained on have sampled any of it."""
+
+    def __post_init__(self) -> None:
+        for name, dtype in _COLUMNS.items():
+            column = np.asarray(getattr(self, name), dtype=dtype)
+            if column.shape != (len(self.token_ids),):
+                raise ValueError(f"{name} has the shape {column.shape}, for {len(self.token_ids)} tokens.")
+            object.__setattr__(self, name, column)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Sample)
+            and (self.temperature, self.kept, self.stale) == (other.temperature, other.kept, other.stale)
+            and all(np.array_equal(getattr(self, name), getattr(other, name)) for name in _COLUMNS)
+        )
 
     @classmethod
-    def plain(cls, token_ids: list[int]) -> "Sample":
+    def plain(cls, token_ids: Sequence[int]) -> "Sample":
         """One that feeds no part of the loss."""
-        columns = ("sampler_logprobs", "reference_logprobs", "advantages", "rl_weights", "ce_weights", "ref_kl_weights")
-        zeros: dict[str, Any] = {name: [0.0] * len(token_ids) for name in columns}
-        return cls(token_ids=token_ids, temperature=1.0, sampled_mask=[False] * len(token_ids), **zeros)
+        columns: dict[str, Any] = {name: np.zeros(len(token_ids), dtype) for name, dtype in _COLUMNS.items()}
+        columns["token_ids"] = token_ids
+        return cls(**columns, temperature=1.0)
+
+    @property
+    def trained_mask(self) -> NDArray[np.bool_]:
+        """The tokens that feed any part of the loss."""
+        in_rl = (self.rl_weights != 0) & self.sampled_mask
+        mask: NDArray[np.bool_] = in_rl | (self.ce_weights != 0) | (self.ref_kl_weights != 0)
+        mask[:1] = False
+        return mask
 
     def trained_positions(self) -> list[int]:
-        return [
-            t
-            for t in range(1, len(self.token_ids))
-            if (self.rl_weights[t] and self.sampled_mask[t]) or self.ce_weights[t] or self.ref_kl_weights[t]
-        ]
+        return np.flatnonzero(self.trained_mask).tolist()
 
     def sampled_positions(self) -> list[int]:
-        return [t for t in range(1, len(self.token_ids)) if self.sampled_mask[t]]
+        return (np.flatnonzero(self.sampled_mask[1:]) + 1).tolist()
 
 
 @dataclass(frozen=True)
@@ -78,22 +110,29 @@ class Branch:
             raise ValueError("Only ce can train on what a teacher has sampled.")
         sampled = self.sampled if by_policy else []
         completions = [turn.completion for turn in self.turns] if by_policy else []
-        logprobs = dict(zip(sampled, (each for done in completions for each in done.logprobs), strict=True))
         kept = [ids for done in completions for ids in done.sampling_mask or ()]
+        positions = np.array(sampled, dtype=np.int64)
 
-        def column(values: Mapping[int, float]) -> list[float]:
-            return [values.get(t, 0.0) for t in range(len(token_ids))]
+        def on_sampled(values: ArrayLike) -> NDArray[np.float64]:
+            column = np.zeros(len(token_ids))
+            column[positions] = values
+            return column
 
+        ce_weights = np.zeros(len(token_ids))
+        for position, weight in (ce or {}).items():
+            if not 0 <= position < len(token_ids):
+                raise ValueError(f"ce has the position {position}, and the branch has {len(token_ids)} tokens.")
+            ce_weights[position] = weight
         return Sample(
-            token_ids=token_ids,
+            token_ids=np.array(token_ids),
             temperature=self.trace.temperature,
-            sampled_mask=[t in logprobs for t in range(len(token_ids))],
-            sampler_logprobs=column(logprobs),
-            reference_logprobs=column({} if reference is None else {t: reference[t] for t in sampled}),
-            advantages=column(dict.fromkeys(sampled, advantage)),
-            rl_weights=column(dict.fromkeys(sampled, float(advantage != 0))),
-            ce_weights=column(ce or {}),
-            ref_kl_weights=column(dict.fromkeys(sampled, float(reference is not None))),
+            sampled_mask=on_sampled(1) != 0,
+            sampler_logprobs=on_sampled([logprob for done in completions for logprob in done.logprobs]),
+            reference_logprobs=on_sampled(0 if reference is None else [reference[position] for position in sampled]),
+            advantages=on_sampled(advantage),
+            rl_weights=on_sampled(advantage != 0),
+            ce_weights=ce_weights,
+            ref_kl_weights=on_sampled(reference is not None),
             kept=dict(zip(sampled, kept, strict=True)) if kept else {},
         )
 

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenwire.clients import InferenceClient, PolicyPool
-from tokenwire.core import InputError, LoraConfig, TensorSpec
+from tokenwire.core import InputError, LoraConfig, ServiceError, TensorSpec
 from tokenwire.core._renderer import fingerprint
+from tokenwire.core._tasks import gather
 from tokenwire.core._weights_api import misfits
 from tokenwire.models._files import chat_template, tokenizer_fingerprint
 from tokenwire.recipe import Recipe
+from tokenwire.rollouts import Models
 from tokenwire.rollouts._source import Source
 from tokenwire.trainer._connect import Visited
+
+_VLLM_MAX_TEMPERATURE = 2
 
 
 @dataclass(frozen=True)
@@ -61,18 +65,36 @@ async def check_policy(recipe: Recipe, tensors: Mapping[str, TensorSpec], pool: 
 
 def tensors_of(files: Path, lora: LoraConfig | None, dtype: str) -> Mapping[str, TensorSpec]:
     """What a trainer would push, from the model's config alone."""
-    import transformers
+    from tokenwire.models._causal import CausalModel
 
-    from tokenwire.trainer._shard import empty_model
-
-    try:
-        config = transformers.AutoConfig.from_pretrained(files, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"The model in {files} cannot be loaded: {error}") from None
-    return empty_model(config, lora).weights(dtype).specs
+    return CausalModel.outline(files, lora).weights(dtype).specs
 
 
-async def check_replay(sources: Sequence[Source], pool: PolicyPool | Visited) -> None:
+async def check_sampling(sources: Sequence[Source], pool: PolicyPool | Visited, models: Models) -> None:
+    """Refuse sampling settings that the servers do not take, or that the trainer could not replay."""
+    await _check_temperatures(sources, pool, models)
+    await _check_replay(sources, pool)
+
+
+async def _check_temperatures(sources: Sequence[Source], pool: PolicyPool | Visited, models: Models) -> None:
+    for source in (each for each in sources if each.sampling.temperature > _VLLM_MAX_TEMPERATURE):
+        params = source.params.model_copy(update={"max_tokens": 1})
+        try:
+            if source.algo.rollout_model == "policy":
+                await gather(replica.model.sample([0], params, None) for replica in pool.alive)
+            else:
+                await models.client(source.algo.rollout_model).sample([0], params)
+        except ServiceError as error:
+            if error.status != 400:
+                raise
+            raise InputError(
+                f"{source.name} has sampling.temperature {params.temperature:g}, and vLLM takes at most "
+                f"{_VLLM_MAX_TEMPERATURE}. Lower it, or use the embedded engine. {error}",
+                param="sampling.temperature",
+            ) from None
+
+
+async def _check_replay(sources: Sequence[Source], pool: PolicyPool | Visited) -> None:
     for source in (each for each in sources if each.replays):
         params = source.params.model_copy(update={"max_tokens": 1})
         for replica in pool.alive:

@@ -8,17 +8,17 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from tokenwire.core import TrainingError
+from tokenwire.learner import Learner
 from tokenwire.models._causal import CausalModel
 from tokenwire.models._files import TOKENIZER_FILES
 from tokenwire.recipe import Recipe
-from tokenwire.trainer._learner import Learner
 
 
 def export(learner: Learner, recipe: Recipe, source: Path, folder: Path) -> None:
     """`model/`, and with LoRA also `adapter/`. `source` has the initial model, whose tokenizer is copied."""
-    model = learner.unsharded
+    model = learner.float32_model
     if model is None or recipe.lora:  # a merge would change the learner's own
-        model = CausalModel.load(source, on_host=True)
+        model = CausalModel.load(source)
         if recipe.lora:
             model.add_lora(recipe.lora)
         model.assign(learner.weights("F32"))

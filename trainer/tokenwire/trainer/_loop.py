@@ -4,7 +4,7 @@ import asyncio
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from tokenwire.clients import PolicyPool, Push
 from tokenwire.core import MismatchError, NoSignalError, TokenwireError
 from tokenwire.core._logs import say
+from tokenwire.learner import Learner, Update
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._collector import Collector
 from tokenwire.rollouts._evaluation import compare, evaluate
@@ -19,7 +20,6 @@ from tokenwire.rollouts._results import Batch
 from tokenwire.trainer._checkpoints import Checkpoints
 from tokenwire.trainer._export import export
 from tokenwire.trainer._folder import RunFolder
-from tokenwire.trainer._learner import Learner
 from tokenwire.trainer._readback import ReadBack
 from tokenwire.trainer._report import Reporter
 from tokenwire.trainer._token_views import record_token_views
@@ -37,6 +37,8 @@ class Loop:
     policy: PolicyPool
     read_back: ReadBack
     report: Reporter
+    turns: bool
+    """Whether the policy sleeps during each update, and so lends its share of the GPU."""
     step: int
     state: Mapping[str, Any] | None
     # One thread for all updates: the allocator keeps each thread's activations in a heap of its own.
@@ -59,7 +61,9 @@ class Loop:
         """An update that has begun is finished and recorded, whatever becomes of its push."""
         versions, pushes = self.rollouts.versions, list[Push]()
         self.report.lap("rollout")
-        update = asyncio.wrap_future(self._thread.submit(self.learner.step, batch.step, batch.samples))
+        if self.turns:
+            await self.policy.sleep()
+        update = asyncio.wrap_future(self._thread.submit(self._update, batch))
         try:
             try:
                 await asyncio.shield(update)
@@ -74,6 +78,15 @@ class Loop:
             if not update.exception():
                 self.step, self.state = batch.step, batch.state
                 self.report.step(batch, update.result(), pushes)
+                self.report.setbacks(self.learner.take_setbacks())
+
+    def _update(self, batch: Batch) -> Update:
+        try:
+            return self.learner.step(batch.step, batch.samples, self.recipe.optim.lr_at(batch.step, self.recipe.steps))
+        finally:
+            if self.turns:
+                with suppress(RuntimeError):  # a rank has failed, and the step's own error says how
+                    self.learner.release_memory()
 
     async def _begin(self) -> None:
         """Also makes up for an evaluation that was cut short when the run was stopped."""

@@ -11,15 +11,17 @@ import secrets
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from tokenwire.clients import PolicyPool
 from tokenwire.clients._model import Sampled
 from tokenwire.clients._replica import Replica
 from tokenwire.core import MismatchError, SamplingParams, ServiceError
 from tokenwire.core._tasks import gather
+from tokenwire.learner import Learner, Pick
 from tokenwire.rollouts._config import REPLAY_TOP_K
 from tokenwire.rollouts._sample import Sample
 from tokenwire.trainer._checks import Served
-from tokenwire.trainer._learner import Learner
 
 _PROMPT_TOKENS = 300  # two of vLLM's largest cache blocks, and some
 _SAMPLING = SamplingParams(max_tokens=24, temperature=1.5, seed=0, ignore_eos=True)
@@ -30,11 +32,19 @@ _ROUNDING = 1e-5
 
 class ReadBack:
     def __init__(
-        self, learner: Learner, pool: PolicyPool, served: Served, max_mismatch: float | None, *, replay: bool
+        self,
+        learner: Learner,
+        pool: PolicyPool,
+        served: Served,
+        max_mismatch: float | None,
+        *,
+        replay: bool,
+        turns: bool,
     ) -> None:
         # A vLLM that returns the tokens which it kept takes no request without top-k.
         self._sampling = _SAMPLING.model_copy(update={"top_k": REPLAY_TOP_K if replay else 0})
         self._learner, self._pool = learner, pool
+        self._turns = turns
         self._salt = secrets.token_hex(8)
         self._noise = max(_NOISE[learner.precision], math.sqrt(2 * (max_mismatch or 0)))  # a KL is half its square
         length = min(_PROMPT_TOKENS, (served.context or 2**30) - _SAMPLING.max_tokens)
@@ -62,6 +72,8 @@ class ReadBack:
             error.add_note("A push still reads back right. If this is rounding, raise policy.max_mismatch.")
 
     async def _publish_and_compare(self, version: str) -> None:
+        if self._turns:  # as before every other push
+            await self._pool.sleep()
         await self._pool.publish(self._learner.weights(), version=version)
         samples = await self._sample(self._pool.in_sync)
         if not samples:
@@ -116,7 +128,7 @@ class ReadBack:
         positions = range(len(sampled.prompt_ids), len(ids))
         kept = dict(zip(positions, sampled.sampling_mask or (), strict=False))
         right, untempered = (
-            (replace(Sample.plain(ids), temperature=each, kept=kept), positions)
+            Pick(replace(Sample.plain(ids), temperature=each, kept=kept), np.array(positions))
             for each in (_SAMPLING.temperature, 1.0)
         )
         both = self._learner.logprobs([right, untempered])

@@ -6,13 +6,14 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_jsonable_python
 
 from tokenwire.clients import Push
 from tokenwire.core._messages import function_of
+from tokenwire.learner import Update
 from tokenwire.rollouts._results import Batch, mean_metrics, mean_reward
 from tokenwire.rollouts._trace import Trace
-from tokenwire.trainer._learner import Update
 
 Row = Mapping[str, Any]
 PHASES = ("rollout", "train", "push")
@@ -23,10 +24,9 @@ def step_row(batch: Batch, update: Update, pushes: Sequence[Push], seconds: Mapp
     traces = batch.traces
     by_env = {group.env: [trace for trace in traces if trace.env == group.env] for group in batch.groups}
     gaps = [
-        sample.sampler_logprobs[t] - sample.reference_logprobs[t]
+        (sample.sampler_logprobs - sample.reference_logprobs)[sample.ref_kl_weights != 0]
         for sample in batch.samples
-        for t, weight in enumerate(sample.ref_kl_weights)
-        if weight
+        if sample.ref_kl_weights.any()
     ]
     return {
         "step": batch.step,
@@ -34,7 +34,7 @@ def step_row(batch: Batch, update: Update, pushes: Sequence[Push], seconds: Mapp
         "policy_version": batch.policy_version,
         "staleness": batch.step - 1 - batch.policy_version,
         **asdict(update),
-        "teacher_kl": fmean(gaps) if gaps else None,
+        "teacher_kl": float(np.concatenate(gaps).mean()) if gaps else None,
         "groups": len(batch.groups),
         "flat_groups": sum(group.flat for group in batch.groups),
         "rollouts": len(traces),

@@ -6,11 +6,11 @@ from dataclasses import asdict
 
 from tokenwire.clients import Push
 from tokenwire.core._logs import say
+from tokenwire.learner import Setback, Update
 from tokenwire.rollouts._results import Batch, Comparison, Evaluation
 from tokenwire.rollouts._summary import as_row, drop_line, score_lines
 from tokenwire.rollouts._trace import Trace
 from tokenwire.trainer._folder import RunFolder
-from tokenwire.trainer._learner import Update
 from tokenwire.trainer._monitor import Monitor
 from tokenwire.trainer._records import PHASES, Row, sample_row, step_row
 
@@ -46,6 +46,10 @@ class Reporter:
         say(_step_line(row, self._steps), row)
         self._monitor.step(batch, row)
         self._explain_drops(batch.traces)
+
+    def setbacks(self, setbacks: Iterable[Setback]) -> None:
+        for kind, message in setbacks:
+            self._monitor.warn(kind, message)
 
     def evaluations(self, evaluations: list[Evaluation]) -> None:
         for each in evaluations:

@@ -9,6 +9,7 @@ from tokenwire.core import InputError
 from tokenwire.core._logs import say
 from tokenwire.core._renderer import family_name
 from tokenwire.core._request_id import requests_of
+from tokenwire.learner import Learner, Ranks, check_room
 from tokenwire.models._causal import CausalModel
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._collector import Collector
@@ -17,14 +18,13 @@ from tokenwire.rollouts._models import Models
 from tokenwire.rollouts._source import Source
 from tokenwire.rollouts._versions import Versions
 from tokenwire.trainer._checkpoints import Checkpoints, State
-from tokenwire.trainer._checks import Served, check_policy, check_render, check_replay, served_by
+from tokenwire.trainer._checks import Served, check_policy, check_render, check_sampling, served_by
 from tokenwire.trainer._folder import RunFolder
-from tokenwire.trainer._learner import Learner
 from tokenwire.trainer._loop import Loop
 from tokenwire.trainer._monitor import monitoring
-from tokenwire.trainer._ranks import Ranks
 from tokenwire.trainer._readback import ReadBack
 from tokenwire.trainer._report import Reporter
+from tokenwire.trainer._settings import learner_settings
 
 
 async def train(
@@ -35,8 +35,13 @@ async def train(
     models: Models,
     policy: PolicyPool,
     ranks: Ranks | None = None,
+    *,
+    turns: bool = False,
 ) -> None:
-    """Train the model in `files`. `models.policy` samples from `policy`, and the environments have been started."""
+    """Train the model in `files`. `models.policy` samples from `policy`, and the environments have been started.
+
+    With `turns`, the policy sleeps whenever the learner needs the memory of their GPU.
+    """
     with requests_of(folder.run_id):
         async with monitoring(recipe, folder, policy) as monitor:
             recipe = _with_renderer(recipe, files, models.policy)
@@ -46,8 +51,10 @@ async def train(
             step = saved.step if saved else 0
 
             served = await served_by(recipe, policy)
-            await check_replay(sources, policy)
-            learner = await to_thread(_load_learner, recipe, files, served, ranks)
+            await check_sampling(sources, policy, models)
+            if turns:
+                await policy.sleep()
+            learner = await to_thread(_load_learner, recipe, files, served, ranks or Ranks())
             await check_policy(recipe, learner.weights().specs, policy)
             await _check_prompts(sources, models)
 
@@ -56,7 +63,10 @@ async def train(
                 say(f"resuming after step {step}")
             elif folder.log_sizes():
                 say("the run has no checkpoint, so it starts again")
-            read_back = ReadBack(learner, policy, served, recipe.policy.max_mismatch, replay=recipe.replays)
+            await to_thread(learner.release_memory)
+            read_back = ReadBack(
+                learner, policy, served, recipe.policy.max_mismatch, replay=recipe.replays, turns=turns
+            )
             proved = await read_back.prove(rollouts.versions.name(step))
             say(f"a push reads back right from {proved} of {len(policy.alive)} policy servers, in {served.dtype}")
 
@@ -73,6 +83,7 @@ async def train(
                 policy=policy,
                 read_back=read_back,
                 report=Reporter(folder, recipe.steps, monitor),
+                turns=turns,
                 step=step,
                 state=saved.rollouts if saved else None,
             ).run()
@@ -110,9 +121,12 @@ def _checkpoint_to_resume(folder: RunFolder, rollouts: Collector) -> State | Non
     return saved
 
 
-def _load_learner(recipe: Recipe, files: Path, served: Served, ranks: Ranks | None) -> Learner:
-    learner = Learner.start(CausalModel.load(files, on_host=True), recipe, served.dtype, ranks)
-    for note in learner.notes:
+def _load_learner(recipe: Recipe, files: Path, served: Served, ranks: Ranks) -> Learner:
+    settings = learner_settings(recipe, served.dtype)
+    check_room(recipe.model, files, settings, ranks.size, ranks.free_gpu_bytes())
+    learner = Learner.start(CausalModel.load(files), settings, ranks)
+    say(f"the trainer runs in {learner.choices}")
+    for note in learner.slowdowns:
         say(f"the trainer is slower on {recipe.model}: {note}")
     return learner
 

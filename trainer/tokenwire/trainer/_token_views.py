@@ -40,21 +40,18 @@ def _chosen(batch: Batch) -> Iterator[tuple[Trace, Sample]]:
 
 
 def _pull(sample: Sample) -> float:
-    return sum(
-        sample.rl_weights[t] * sample.advantages[t]
-        + sample.ce_weights[t]
-        + sample.ref_kl_weights[t] * (sample.reference_logprobs[t] - sample.sampler_logprobs[t])
-        for t in sample.trained_positions()
-    )
+    distilled = sample.ref_kl_weights * (sample.reference_logprobs - sample.sampler_logprobs)
+    return float((sample.rl_weights * sample.advantages + sample.ce_weights + distilled)[sample.trained_mask].sum())
 
 
 async def _view(client: InferenceClient, step: int, trace: Trace, sample: Sample) -> dict[str, Any]:
-    ids, trained = sample.token_ids, set(sample.trained_positions())
+    ids = sample.token_ids.tolist()
+    trained = sample.trained_mask
     pieces, roles = await client.pieces(ids), await _roles(client, trace, ids)
 
     def token(t: int) -> dict[str, Any]:
         values = {
-            "trained": True if t in trained else None,
+            "trained": True if trained[t] else None,
             "logprob": sample.sampler_logprobs[t] if sample.sampled_mask[t] else None,
             "advantage": sample.advantages[t] if sample.rl_weights[t] else None,
             "teacher_logprob": sample.reference_logprobs[t] if sample.ref_kl_weights[t] else None,

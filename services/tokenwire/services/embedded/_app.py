@@ -24,8 +24,9 @@ def create_app(
     lora: LoraConfig | None = None,
     api_key: str | None = None,
 ) -> FastAPI:
-    """A policy server, or with `frozen` a teacher, which has no `/weights` routes. `auto` is float32.
+    """A policy server, or with `frozen` a teacher, which has no `/weights` routes.
 
+    `auto` is float32, except for a bfloat16 model on a GPU that has bfloat16.
     With `lora`, the weights that a policy takes are those of such an adapter.
     """
     check_lora(lora, frozen=frozen)
@@ -34,7 +35,7 @@ def create_app(
     def load() -> "Engine":
         from tokenwire.services.embedded._engine import Engine  # torch takes seconds, and /health should not wait
 
-        return Engine(model, metrics, "float32" if dtype == "auto" else dtype, lora)
+        return Engine(model, metrics, dtype, lora)
 
     loader = Loader(load)
     app = create_service("teacher" if frozen else "policy", loader, metrics, api_key=api_key, bad_input_status=400)

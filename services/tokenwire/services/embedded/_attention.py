@@ -1,4 +1,4 @@
-"""Attention for a CPU, in which a node pays for its ancestors and not for the whole tree."""
+"""Attention over a cache that grows in place. With `gather`, a node pays for its ancestors and not the whole tree."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import transformers
 from numpy.typing import NDArray
 
 from tokenwire.core import PrefixTree
+from tokenwire.models._device import upload
 
 NAME = "tokenwire_engine"
 
@@ -31,7 +32,9 @@ class _Block(NamedTuple):
 class TreeAttention:
     """Keeps each layer's keys and values, as (head, node, width), in tensors that have room to grow."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, *, gather: bool) -> None:
+        self._device = device
+        self._gather = gather
         self.stores: list[torch.Tensor] = []
         self._blocks: list[_Block] = []
         self._start = self._turn = 0
@@ -40,17 +43,23 @@ class TreeAttention:
         """Prepare for a pass over the nodes from `start` on."""
         self._start, self._turn, self._blocks = start, 0, []
         visible = tree.mask(start)
+        if not self._gather:
+            self._blocks.append(_Block(slice(None), [slice(len(tree))], self._additive(visible, dtype)))
+            return
         for rows in _cut(visible):
             nodes = np.flatnonzero(visible[rows].any(0))
             runs = _long_runs(nodes) if rows.stop - rows.start <= _FEW_ROWS and dtype == torch.float32 else []
             for run in runs:
                 nodes = nodes[(nodes < run.start) | (nodes >= run.stop)]
             seen = np.concatenate([*(visible[rows, run] for run in runs), visible[rows].take(nodes, 1)], 1)
-            mask = torch.where(torch.from_numpy(seen), 0.0, -torch.inf).to(dtype)
-            self._blocks.append(_Block(rows, [*runs, torch.from_numpy(nodes)], mask))
+            self._blocks.append(_Block(rows, [*runs, upload(nodes, self._device)], self._additive(seen, dtype)))
+
+    def reserve(self, nodes: int) -> None:
+        """Empty the stores, and give each room for so many nodes."""
+        self.stores = [store.new_empty(len(store), nodes, store.shape[2]) for store in self.stores]
 
     def keep(self, nodes: Sequence[int]) -> None:
-        kept = torch.tensor(nodes)
+        kept = upload(np.array(nodes), self._device)
         for store in self.stores:
             store[:, : len(nodes)] = store.index_select(1, kept)
 
@@ -67,6 +76,10 @@ class TreeAttention:
             own = query[:, rows].flatten(1, 2)
             parts.append(_attend_to(own, keys, values, mask.repeat_interleave(group, 0), scale or width**-0.5))
         return torch.cat(parts, 1).view(heads, size, group, -1).transpose(0, 1).flatten(1, 2)
+
+    def _additive(self, visible: NDArray[np.bool_], dtype: torch.dtype) -> torch.Tensor:
+        seen = upload(visible, self._device)
+        return torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
 
     def _write(self, entries: torch.Tensor) -> torch.Tensor:
         # Stores go by the order of calls, because a layer may attend twice or be run twice.

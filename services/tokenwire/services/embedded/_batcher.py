@@ -1,15 +1,15 @@
 """Continuous batching. All running streams live in one prefix tree, and the KV cache has an entry per node."""
 
-from collections import defaultdict, deque
+from collections import deque
 
 import torch
 
 from tokenwire.core import PrefixTree
 from tokenwire.core._tree import ROOT
 from tokenwire.models._causal import CausalModel
-from tokenwire.services.embedded._cache import GatheredCache, MaskedCache, can_gather
-from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded._cache import open_cache
 from tokenwire.services.embedded._linear import favor_few_rows
+from tokenwire.services.embedded._sampling import answer_queries
 from tokenwire.services.embedded._stream import Stream
 
 
@@ -23,17 +23,16 @@ class Batcher:
     def __init__(self, model: CausalModel, *, cache_tokens: int | None = None, pass_tokens: int = 1024) -> None:
         self.waiting: deque[Stream] = deque()
         self.running: list[Stream] = []
-        self._model = model
         favor_few_rows(model.module)
         self._tree = PrefixTree()
-        self._new_cache: type[GatheredCache | MaskedCache] = GatheredCache if can_gather(model) else MaskedCache
-        self._cache = self._new_cache(model)
+        self._cache = open_cache(model)
         # Without a tree's mask, streams run one at a time and each prompt in one piece.
-        self._cache_tokens = 0 if model.no_tree_reason else cache_tokens or self._cache.room()
+        self._cache_tokens = 0 if model.no_tree_reason else cache_tokens or self._cache.room
         self._pass_tokens = float("inf") if model.no_tree_reason else pass_tokens
 
     def clear_cache(self) -> None:
-        self._tree, self._cache = PrefixTree(), self._new_cache(self._model)
+        self._tree = PrefixTree()
+        self._cache.clear()
         for stream in self.running:
             stream.rewind()
 
@@ -79,25 +78,20 @@ class Batcher:
             path.append(node)
 
     def _forward(self, start: int, version: str) -> None:
-        readers: defaultdict[int, list[Stream]] = defaultdict(list)
-        for stream in self.running:
-            for node in stream.path[stream.cursor :]:
-                readers[node].append(stream)
-        nodes = sorted(readers)  # parents first, so each stream meets its positions in order
+        nodes = sorted({node for stream in self.running for node in stream.path[stream.cursor :]})
+        rows = {node: row for row, node in enumerate(nodes)}
+        asked = [
+            (stream, stream.query(position, rows[stream.path[position]]))
+            for stream in self.running
+            for position in range(stream.cursor, len(stream.path))
+        ]
         logits = self._cache.extend(self._tree, nodes, start)
-        if logits.amax(-1).isnan().any():  # the maximum keeps a NaN, and is faster to find
-            raise FloatingPointError(f"weights version {version} gives NaN logits")
-        for node, row in zip(nodes, logits, strict=True):
-            shared: dict[tuple[float, int, float], Distribution] = {}
-            for stream in readers[node]:
-                params = stream.params
-                settings = (1.0, 0, 1.0) if stream.scoring else (params.temperature, params.top_k, params.top_p)
-                if settings not in shared:
-                    shared[settings] = Distribution(row, *settings)
-                if stream.scoring:
-                    stream.score(shared[settings])
-                else:
-                    stream.sample(shared[settings], version)
+        try:
+            answers = answer_queries(logits, [query for _, query in asked])
+        except FloatingPointError as error:
+            raise FloatingPointError(f"weights version {version} gives {error}") from None
+        for (stream, _), answer in zip(asked, answers, strict=True):
+            stream.advance(answer, version)
 
     def _retire(self) -> None:
         """Drop finished streams, and their nodes once there are enough to be worth a copy of the cache."""

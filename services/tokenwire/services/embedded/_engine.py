@@ -4,17 +4,23 @@ import asyncio
 import logging
 import time
 import uuid
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 
 import tokenizers
+import torch
 from prometheus_client import CollectorRegistry, Counter
 
 from tokenwire.core import InputError, LoraConfig
+from tokenwire.core._checksums import checksum, checksum_after
+from tokenwire.core._deltas import Delta
 from tokenwire.core._generate_api import Detokenized, GenerateRequest, GenerateResponse, Usage
-from tokenwire.core._weights_api import WeightsVersion
-from tokenwire.models._causal import CausalModel
-from tokenwire.models._files import fetch, tokenizer_fingerprint
+from tokenwire.core._weights_api import WeightsVersion, digest_of
+from tokenwire.models._causal import CausalModel, write_patch
+from tokenwire.models._device import has_bfloat16, pick_device
+from tokenwire.models._files import fetch, stored_dtype, tokenizer_fingerprint
 from tokenwire.services._staging import Staging
 from tokenwire.services.embedded._batcher import Batcher
 from tokenwire.services.embedded._stream import Stream
@@ -24,6 +30,12 @@ log = logging.getLogger(__name__)
 _UNSTATED_CONTEXT = 8192  # recurrent models state none
 
 
+def _pick_dtype(wanted: str, folder: Path, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
+    return "bfloat16" if stored_dtype(folder) == "bfloat16" and has_bfloat16(device) else "float32"
+
+
 class Engine:
     def __init__(self, name: str, metrics: CollectorRegistry, dtype: str, lora: LoraConfig | None = None) -> None:
         self.name = name
@@ -31,14 +43,17 @@ class Engine:
         self._model = CausalModel.load(self._folder)
         if lora:
             self._model.add_lora(lora)
-        self._model.narrow(dtype)
+        device = pick_device()
+        self._model.move(device, _pick_dtype(dtype, self._folder, device))
         config = self._model.config
         self.context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
         eos = getattr(config, "eos_token_id", None)
         self._eos_ids: list[int] = [eos] if isinstance(eos, int) else eos or []
         self._batcher = Batcher(self._model)
-        self.served = self._describe("default")
         self.staging = Staging(self._model.weights().specs)
+        self._checksums: dict[str, str] = {}
+        self._read_checksums(self.staging.specs)
+        self.served = self._describe("default")
         # Passes and loads take turns on this one thread, so no pass sees half of an update.
         self._thread = ThreadPoolExecutor(1, "engine")
         self._jobs: dict[asyncio.Future[None], list[Stream]] = {}
@@ -80,12 +95,37 @@ class Engine:
 
         def switch() -> float:
             started = time.perf_counter()
-            self._model.assign(self.staging.weights)
+            try:
+                self._take(self.staging.take_delta())
+            except Exception:
+                self.staging.forget_engine()
+                raise
             self._batcher.clear_cache()
             self.served = self._describe(version)
             return time.perf_counter() - started
 
         return await asyncio.wrap_future(self._thread.submit(switch))
+
+    async def sleep(self) -> int:
+        """It keeps its memory."""
+        return 0
+
+    def _take(self, delta: Delta) -> None:
+        """The checksums follow what the model is read to hold, and not what it was given."""
+        parameters = self._model.trained()
+        whole = []
+        for name, patch in delta.items():
+            if patch and patch.values.itemsize == 2:
+                old, new = write_patch(parameters[name], patch)
+                self._checksums[name] = checksum_after(self._checksums[name], patch.indices, old, new)
+            else:
+                whole.append(name)
+        self._model.assign(self.staging.weights, whole)
+        self._read_checksums(whole)
+
+    def _read_checksums(self, names: Iterable[str]) -> None:
+        weights = self._model.weights()
+        self._checksums |= {name: checksum(weights.elements(name)) for name in names}
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
@@ -93,7 +133,7 @@ class Engine:
         return tokenizers.Tokenizer.from_file(str(self._folder / "tokenizer.json"))
 
     def _describe(self, version: str) -> WeightsVersion:
-        return WeightsVersion(version=version, digest=self._model.weights().digest())
+        return WeightsVersion(version=version, digest=digest_of(self.staging.specs, self._checksums))
 
     def _check(self, request: GenerateRequest) -> None:
         if len(request.token_ids) >= self.context:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenwire.core import VersionSpan
 from tokenwire.core._generate_api import Choice, ChoiceLogprobs, GenerateRequest, Logprob, SampledLogprob
-from tokenwire.services.embedded._distribution import Distribution
+from tokenwire.services.embedded._sampling import Answer, Query, Settings
 
 
 class Stream:
@@ -36,11 +36,6 @@ class Stream:
     def finished(self) -> bool:
         return bool(self.choice.finish_reason)
 
-    @property
-    def scoring(self) -> bool:
-        """Whether the logits at the cursor score a prompt token, and do not yet make a new one."""
-        return self.cursor < len(self.request.token_ids) - 1
-
     def tokens(self) -> list[int]:
         return self.request.token_ids + self.choice.token_ids
 
@@ -51,30 +46,49 @@ class Stream:
         if self.params.prompt_logprobs is not None and self.choice.index == 0 and not self.choice.token_ids:
             self.cursor, self.prompt_logprobs = 0, [None]
 
-    def score(self, distribution: Distribution) -> None:
-        assert self.prompt_logprobs is not None
-        self.cursor += 1
-        entries = distribution.describe(self.request.token_ids[self.cursor], self.params.prompt_logprobs or 0)
-        self.prompt_logprobs.append({entry.token_id: entry for entry in entries})
+    def query(self, position: int, row: int) -> Query:
+        """What it asks of the logits at this position, which are in `row`: to score its prompt, or a new token."""
+        params = self.params
+        if self._scores_at(position):
+            token = self.request.token_ids[position + 1]
+            return Query(row, Settings(), token=token, alternatives=params.prompt_logprobs or 0)
+        return Query(
+            row,
+            Settings(params.temperature, params.top_k, params.top_p),
+            rng=self._rng,
+            alternatives=params.logprobs or 0,
+            wants_kept=self.choice.sampling_mask is not None,
+        )
 
-    def sample(self, distribution: Distribution, version: str) -> None:
-        choice, token = self.choice, distribution.draw(self._rng)
+    def advance(self, answer: Answer, version: str) -> None:
+        """Take the answer to the query at the cursor."""
+        if self._scores_at(self.cursor):
+            assert self.prompt_logprobs is not None
+            self.prompt_logprobs.append({entry.token_id: entry for entry in answer.entries})
+        else:
+            self._append(answer, version)
         self.cursor += 1
+
+    def abort(self) -> None:
+        self.choice.finish_reason = self.choice.finish_reason or "abort"
+
+    def _scores_at(self, position: int) -> bool:
+        return position < len(self.request.token_ids) - 1
+
+    def _append(self, answer: Answer, version: str) -> None:
+        choice = self.choice
+        token = answer.entries[0].token_id
         if not choice.weight_versions or choice.weight_versions[-1].version != version:
             choice.weight_versions.append(VersionSpan(version=version, start=len(choice.token_ids), end=0))
         choice.token_ids.append(token)
         choice.weight_versions[-1].end = len(choice.token_ids)
         if choice.logprobs is not None:
-            entries = distribution.describe(token, self.params.logprobs or 0)
-            choice.logprobs.content.append(SampledLogprob(**vars(entries[0]), top_logprobs=entries))
-        if choice.sampling_mask is not None:
-            choice.sampling_mask.append(distribution.kept)
+            choice.logprobs.content.append(SampledLogprob(**vars(answer.entries[0]), top_logprobs=answer.entries))
+        if choice.sampling_mask is not None and answer.kept is not None:
+            choice.sampling_mask.append(answer.kept)
         if token in self._eos_ids:
             choice.finish_reason = "stop"
         elif token in self.params.stop_token_ids:
             choice.finish_reason, choice.stop_reason = "stop", token
         elif len(choice.token_ids) == self.max_tokens:
             choice.finish_reason = "length"
-
-    def abort(self) -> None:
-        self.choice.finish_reason = self.choice.finish_reason or "abort"

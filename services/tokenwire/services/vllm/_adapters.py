@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire.core import LoraConfig, Weights
+from tokenwire.core._checksums import checksum
 from tokenwire.core._push_file import Part, encode_header
-from tokenwire.core._weights_api import checksum
 from tokenwire.services._errors import RefusalError
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Adapter:
 
 
 class Adapters:
-    """`tell` sends a method and a body to the plugin, which finds an adapter in `home` under its name."""
+    """`tell` sends an action and its arguments to the plugin, which finds an adapter in `home` under its name."""
 
     def __init__(self, config: LoraConfig, home: Path, tell: Callable[[str, dict[str, Any]], Awaitable[Any]]) -> None:
         self._config, self._home, self._tell = config, home, tell
@@ -53,7 +53,7 @@ class Adapters:
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise RefusalError(500, f"The adapter cannot be written to {folder}: {error.strerror}.") from None
-        reply = await self._tell("PUT", {"name": adapter.name, "number": adapter.number})
+        reply = await self._tell("add_adapter", {"name": adapter.name, "number": adapter.number})
         previous, self._newest = self._newest, adapter
         self._release(previous)
         return float(reply["pause_seconds"])
@@ -81,7 +81,7 @@ class Adapters:
 
     async def _drop(self, adapter: Adapter) -> None:
         try:
-            await self._tell("DELETE", {"name": adapter.name, "number": adapter.number})
+            await self._tell("drop_adapter", {"name": adapter.name, "number": adapter.number})
         except RefusalError as error:
             log.warning("vLLM failed to drop the adapter of version %s. %s", adapter.version, error.detail)
         # No sooner: vLLM keeps few adapters in memory, and reads the others again when a request needs them.
@@ -93,7 +93,7 @@ def _save(config: LoraConfig, weights: Weights, folder: Path) -> None:
     folder.mkdir()
     settings = {"r": config.rank, "lora_alpha": config.alpha, "target_modules": config.targets}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
-    parts = [Part(name, None, checksum(weights.read(name))) for name in weights.specs]
+    parts = [Part(name, None, checksum(weights.elements(name))) for name in weights.specs]
     with (folder / "adapter_model.safetensors").open("wb") as file:
         file.write(encode_header(parts, weights.specs, None)[0])
         file.writelines(map(weights.read, weights.specs))

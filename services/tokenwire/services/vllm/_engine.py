@@ -7,8 +7,8 @@ import secrets
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,18 @@ from tokenwire.clients._connections import Connections
 from tokenwire.core import InputError, LoraConfig, ServiceError, TensorSpec
 from tokenwire.core._engines import SAFETENSORS_DTYPES, Dtype
 from tokenwire.core._generate_api import GenerateRequest
+from tokenwire.core._tasks import gather
 from tokenwire.core._weights_api import WeightsVersion
-from tokenwire.models._files import fetch, tensor_shapes
+from tokenwire.models._files import HEAD, fetch, stores_head_twice, tensor_shapes
 from tokenwire.services._errors import RefusalError
 from tokenwire.services._hardware import gpus, vllm_command
 from tokenwire.services._staging import Staging
 from tokenwire.services.vllm._adapters import Adapters
-from tokenwire.services.vllm._command import arguments, environment
+from tokenwire.services.vllm._command import arguments, environment, pick_dtype
 from tokenwire.services.vllm._lora import stamped
 from tokenwire.services.vllm._mask import for_masking_vllm
 from tokenwire.services.vllm._process import VllmProcess
+from tokenwire.services.vllm._split import joined, split_request
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +61,24 @@ class VllmEngine:
         shapes = {} if frozen else tensor_shapes(folder)
         if lora:
             shapes = lora.shapes(shapes)
-        command = [*vllm_command(), *arguments(model, folder, socket, dtype, flags, gpu=bool(gpus()))]
+        gpu = bool(gpus())
+        if not gpu:
+            log.info("There is no GPU, so vLLM gets the flags for a CPU")
+        dtype = pick_dtype(dtype, folder, gpu=gpu, lora=bool(lora))
+        command = [*vllm_command(), *arguments(model, folder, socket, dtype, flags, gpu=gpu)]
         log.info("Starting %s", subprocess.list2cmdline(command[: len(command) - len(flags)]))  # theirs may be secret
-        vllm = process.start(command, environment(token, layout))
+        vllm = process.start(command, environment(token, layout, command[0]))
         facts = self._wait_for(vllm, socket)
-        threading.Thread(target=lambda: fail(_ended(vllm.wait())), daemon=True).start()
+        if facts is None:
+            raise process.wait_for_end()
+        threading.Thread(target=lambda: fail(process.wait_for_end()), daemon=True).start()
 
         self.context: int = facts["context"]
         self._masks: bool = facts["sampling_mask"]  # vLLM's word, since its flags have many spellings
+        self._max_sequences: int = facts["max_sequences"]
+        self._asleep = False
+        self._sleep_lock = asyncio.Lock()
+        self._loads_in_place = False
         self.served = WeightsVersion(version="default", digest=None)
 
         def connect(limits: httpx.Limits) -> httpx.AsyncClient:
@@ -76,15 +88,22 @@ class VllmEngine:
         # Apart, so that a commit never waits for the requests that it has paused.
         self.connections, self._control = Connections(_MOST_IN_FLIGHT, connect), Connections(8, connect)
         self.adapters = Adapters(lora, process.home, self._tell) if lora else None
+        if facts["tied"] and HEAD in shapes and stores_head_twice(folder):
+            del shapes[HEAD]
         if not frozen:
             self._prepare_staging(shapes, facts, layout)
 
     async def generate(self, request: GenerateRequest) -> Response:
         if self._masks:
             request = for_masking_vllm(request)
+        await self.wake()
         async with self.adapters.use() if self.adapters else nullcontext() as adapter:
-            body = request.model_dump() | ({"model": adapter.name} if adapter else {})
-            reply = await self._ask(self.connections, "POST", "/inference/v1/generate", json=body)
+            model = {"model": adapter.name} if adapter else {}
+            replies = await gather(
+                self._ask(self.connections, "POST", "/inference/v1/generate", json=part.model_dump() | model)
+                for part in split_request(request, self._max_sequences)
+            )
+        reply = joined(replies)
         return stamped(reply, self._model, adapter) if adapter else reply
 
     async def detokenize(self, ids: list[int]) -> Response:
@@ -97,33 +116,62 @@ class VllmEngine:
             return b"".join(line for line in lines if b"vllm:" in line[:12] and b"vllm:lora_requests_info" not in line)
         return b""
 
+    async def sleep(self) -> int:
+        async with self._sleep_lock:
+            if self._asleep:
+                return 0
+            with self._fatal_if_failed("fall asleep"):
+                reply = await self._tell("sleep", {})
+            self._asleep = reply["asleep"]
+            return int(reply["freed_bytes"])
+
+    async def wake(self) -> None:
+        async def wake_once() -> None:
+            async with self._sleep_lock:
+                if self._asleep:
+                    with self._fatal_if_failed("wake up"):
+                        await self._tell("wake", {})
+                    self._asleep = False
+
+        if self._asleep or self._sleep_lock.locked():
+            await asyncio.shield(wake_once())  # the request that set it off may hang up
+
     async def load(self, version: str) -> float:
-        try:
+        await self.wake()
+        with self._fatal_if_failed(f"load version {version}"):
             return await (self._add(self.adapters, version) if self.adapters else self._reload(version))
+
+    @contextmanager
+    def _fatal_if_failed(self, action: str) -> Iterator[None]:
+        """A failure half way ruins the model, and only a new process is sure to be sound."""
+        try:
+            yield
         except RefusalError as error:
-            # A failed reload ruins the model, and only a new process is sure to be sound.
-            failure = ServiceError(f"vLLM failed to load version {version}, so this server stops. {error.detail}")
+            failure = ServiceError(f"vLLM failed to {action}, so this server stops. {error.detail}")
             self._fail(failure)
             raise RefusalError(500, str(failure)) from None
 
     async def _add(self, adapters: Adapters, version: str) -> float:
-        digest = await asyncio.to_thread(self.staging.weights.digest)
         pause = await adapters.add(version, self.staging.weights)
-        self.served = WeightsVersion(version=version, digest=digest)
+        self.served = WeightsVersion(version=version, digest=self.staging.digest)
         return pause
 
     async def _reload(self, version: str) -> float:
-        reply = await self._tell("POST", {"version": version})
-        if set(reply["tensors"]) != {len(self.staging.specs)}:
-            raise RefusalError(500, f"Its workers took {reply['tensors']} of {len(self.staging.specs)} tensors.")
-        digest = await asyncio.to_thread(self.staging.weights.digest)
-        self.served = WeightsVersion(version=reply["version"], digest=digest)
+        delta = {
+            name: patch and (self.staging.patch_offsets[name], len(patch.indices))
+            for name, patch in self.staging.take_delta().items()
+        }
+        reply = await self._tell("load", {"version": version, "delta": delta})
+        if reply["in_place"] and not self._loads_in_place:
+            self._loads_in_place = True
+            log.info("vLLM's workers load only what has changed")
+        self.served = WeightsVersion(version=reply["version"], digest=self.staging.digest)
         return float(reply["pause_seconds"])
 
-    async def _tell(self, method: str, body: dict[str, Any]) -> Any:
-        """Calls the plugin."""
-        options = {"json": body, "headers": self._private, "timeout": _LOAD_SECONDS}
-        reply = json.loads(bytes((await self._ask(self._control, method, "/tokenwire", **options)).body))
+    async def _tell(self, action: str, arguments: dict[str, Any]) -> Any:
+        """Call the plugin."""
+        options = {"json": {"action": action, **arguments}, "headers": self._private, "timeout": _LOAD_SECONDS}
+        reply = json.loads(bytes((await self._ask(self._control, "POST", "/tokenwire", **options)).body))
         if "error" in reply:
             raise RefusalError(500, reply["error"]["message"])
         return reply
@@ -136,23 +184,21 @@ class VllmEngine:
             raise no_answer(error) from None
         return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
 
-    def _wait_for(self, vllm: subprocess.Popen[bytes], socket: Path) -> dict[str, Any]:
-        """Without a deadline of its own: whoever waits for /ready has one."""
+    def _wait_for(self, vllm: subprocess.Popen[bytes], socket: Path) -> dict[str, Any] | None:
+        """What vLLM says of itself, or None if it ends first. Whoever waits for /ready has the deadline."""
         with httpx.Client(base_url=_URL, transport=httpx.HTTPTransport(uds=str(socket)), trust_env=False) as http:
-            while (code := vllm.poll()) is None:
+            while vllm.poll() is None:
                 with suppress(httpx.TransportError):
-                    reply = http.get("/tokenwire", headers=self._private)
+                    reply = http.post("/tokenwire", json={"action": "describe"}, headers=self._private)
                     if not reply.is_success:
                         raise ServiceError(f"This vLLM does not work with tokenwire's plugin: {reply.text:.300}")
                     return dict(reply.json())
                 time.sleep(0.2)
-        raise _ended(code)
+        return None
 
     def _prepare_staging(self, shapes: dict[str, list[int]], facts: dict[str, Any], layout: Path) -> None:
         if facts["quantization"]:
             raise InputError(f"A policy cannot be quantized ({facts['quantization']}): a push could not be exact.")
-        if facts["tied"]:
-            shapes.pop("lm_head.weight", None)
         dtype = SAFETENSORS_DTYPES[facts["dtype"]]
         # Sorted, so that a layer's tensors come together and vLLM holds only that layer twice.
         self.staging = Staging({name: TensorSpec(dtype=dtype, shape=shapes[name]) for name in sorted(shapes)})
@@ -164,8 +210,3 @@ class VllmEngine:
 
 def no_answer(error: httpx.TransportError) -> RefusalError:
     return RefusalError(502, f"vLLM does not answer: {error!r}")
-
-
-def _ended(code: int) -> Exception:
-    """vLLM exits 2 on a flag that it does not know."""
-    return (InputError if code == 2 else ServiceError)(f"vLLM has ended, with exit code {code}. Its log is above.")

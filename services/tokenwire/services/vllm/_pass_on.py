@@ -31,6 +31,8 @@ def add_other_routes(app: FastAPI, model: str, loader: Loader[VllmEngine]) -> No
             raise HTTPException(405)
         body, engine = await read_body(request.scope, request.receive), await loader.get()
         target = httpx.URL(raw_path=b"/" + request.scope["raw_path"].lstrip(b"/"))
+        if request.method != "GET":
+            await engine.wake()
         async with AsyncExitStack() as stack:
             if engine.adapters and request.method != "GET":
                 fields = _read_for_adapter(target.path, body, model)

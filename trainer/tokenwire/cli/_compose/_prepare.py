@@ -36,7 +36,7 @@ def prepare_run(source: str, overrides: list[str], out: Path | None, state: Path
         names = " and ".join(each.name for each in teachers)
         raise InputError(f"There is one teacher container, for {names}. Give all but one a base_url.")
     if present := gpus():  # there is one policy container too
-        os.environ[_GPU_VARIABLE] = ",".join(present[: 2 + len(teachers)])
+        os.environ[_GPU_VARIABLE] = ",".join(present[: recipe.trainer.ranks + 1 + len(teachers)])
     servers = plan_services(recipe)
     connected = _connected(recipe).model_copy(update={"max_off_policy_steps": servers.max_off_policy_steps})
     out = out or Path("runs", Path(source).stem)
@@ -50,9 +50,9 @@ def prepare_run(source: str, overrides: list[str], out: Path | None, state: Path
     replace_file(resolved, text)
     trainer = ContainerPlan(
         arguments=["train", str(resolved), f"--out={out}", "--resume"],
-        environment={_GPU_VARIABLE: os.environ[_GPU_VARIABLE].partition(",")[0]} if present else {},
+        environment={_GPU_VARIABLE: ",".join(present[: recipe.trainer.ranks])} if present else {},
     )
-    own = {Role.RENDER: servers.render, Role.POLICY: servers.policies, Role.TEACHER: servers.teachers}
+    own = {Role.RENDER: servers.render, Role.POLICY: servers.policies[:1], Role.TEACHER: servers.teachers}
     write_plans({role: _serving(plans) for role, plans in own.items()} | {Role.TRAINER: trainer}, state)
     say(f"the run's folder is {out}")
 

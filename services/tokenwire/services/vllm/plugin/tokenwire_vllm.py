@@ -1,15 +1,12 @@
-"""What runs inside vLLM, named by its `--middleware` and `--worker-extension-cls` flags.
+"""What runs inside vLLM's API server, named by its `--middleware` flag.
 
-vLLM finds this file through PYTHONPATH, in an environment that need not have tokenwire. So it imports only what vLLM
+vLLM finds this folder through PYTHONPATH, in an environment that need not have tokenwire. So it imports only what vLLM
 itself depends on.
 """
 
-import json
-import mmap
 import os
 import secrets
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +21,8 @@ class Control:
     """The service's private route. Its token keeps out the requests that the service only passes on."""
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._token = app, os.environ["TOKENWIRE_VLLM_TOKEN"].encode()
+        self._app = app
+        self._token = os.environ["TOKENWIRE_VLLM_TOKEN"].encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         token = dict(scope.get("headers", ())).get(b"x-tokenwire-token", b"")
@@ -32,43 +30,39 @@ class Control:
             await self._app(scope, receive, send)
             return
         try:
-            response = JSONResponse(await _answer(scope["app"].state, Request(scope, receive)))
+            arguments = await Request(scope, receive).json()
+            action = _ACTIONS[arguments.pop("action")]
+            response = JSONResponse(await action(scope["app"].state, **arguments))
         except Exception as error:
             response = JSONResponse({"error": {"message": repr(error)}}, 500)
         await response(scope, receive, send)
 
 
-async def _answer(state: Any, request: Request) -> dict[str, Any]:
-    if request.method == "GET":
-        return _describe(state.engine_client.model_config)
-    action: Any = {"POST": _load, "PUT": _add_adapter, "DELETE": _drop_adapter}[request.method]
-    return dict(await action(state, **await request.json()))
-
-
-def _describe(config: Any) -> dict[str, Any]:
+async def _describe(state: Any) -> dict[str, Any]:
+    config = state.engine_client.model_config
+    # vLLM unsets the config's flag where the checkpoint stores the head too, as Qwen3's do.
+    tied = getattr(config.hf_text_config, "tie_word_embeddings", False) or config.word_embeddings_untied_by_checkpoint
     return {
         "dtype": str(config.dtype).removeprefix("torch."),
         "context": config.max_model_len,
+        "max_sequences": state.engine_client.vllm_config.scheduler_config.max_num_seqs,
         "quantization": config.quantization,
         "sampling_mask": config.return_sampling_mask,
-        "tied": _is_tied(config),
+        "tied": bool(tied),
     }
 
 
-def _is_tied(config: Any) -> bool:
-    return bool(getattr(config.hf_text_config, "tie_word_embeddings", False))
-
-
-async def _load(state: Any, version: str) -> dict[str, Any]:
+async def _load(state: Any, version: str, delta: dict[str, Any]) -> dict[str, Any]:
     """After a failure the engine stays paused, since it may hold half of each model."""
-    engine, started = state.engine_client, time.perf_counter()
+    engine = state.engine_client
+    started = time.perf_counter()
     # Neither a reload nor a new version clears the prefix cache.
     await engine.pause_generation(mode="keep", clear_cache=True)
-    taken = await engine.collective_rpc("load_tokenwire_weights")
+    patched = await engine.collective_rpc("load_tokenwire_weights", args=(delta,))
     await engine.update_weight_version(version)
     await engine.resume_generation()
     pause = time.perf_counter() - started
-    return {"version": await engine.get_weight_version(), "tensors": taken, "pause_seconds": pause}
+    return {"version": await engine.get_weight_version(), "in_place": all(patched), "pause_seconds": pause}
 
 
 async def _add_adapter(state: Any, name: str, number: int) -> dict[str, Any]:
@@ -76,7 +70,8 @@ async def _add_adapter(state: Any, name: str, number: int) -> dict[str, Any]:
     from vllm.lora.request import LoRARequest  # type: ignore[import-not-found]
 
     folder = Path(os.environ["TOKENWIRE_VLLM_LAYOUT"]).with_name(name)
-    adapter, started = LoRARequest(lora_name=name, lora_int_id=number, lora_path=str(folder)), time.perf_counter()
+    adapter = LoRARequest(lora_name=name, lora_int_id=number, lora_path=str(folder))
+    started = time.perf_counter()
     if not await state.engine_client.add_lora(adapter):
         raise RuntimeError(f"The workers did not take {name}.")
     state.openai_serving_models.lora_requests[name] = adapter
@@ -89,29 +84,27 @@ async def _drop_adapter(state: Any, name: str, number: int) -> dict[str, Any]:
     return {}
 
 
-class Worker:
-    """Mixed into each of vLLM's workers."""
+async def _sleep(state: Any) -> dict[str, Any]:
+    """Level 1 parks the weights in host memory and drops the KV cache. Running requests wait, and are not lost."""
+    engine = state.engine_client
+    if not engine.model_config.enable_sleep_mode:
+        return {"asleep": False, "freed_bytes": 0}
+    before = await engine.collective_rpc("tokenwire_free_memory")
+    await engine.sleep(level=1, mode="keep")
+    after = await engine.collective_rpc("tokenwire_free_memory")
+    return {"asleep": True, "freed_bytes": max(sum(after) - sum(before), 0)}
 
-    def load_tokenwire_weights(self: Any) -> int:
-        """Returns how many of the staged tensors the model took."""
-        import torch
 
-        layout = json.loads(Path(os.environ["TOKENWIRE_VLLM_LAYOUT"]).read_bytes())
-        with Path(layout["path"]).open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # shares its pages, and cannot write back
-        modules = self.get_model().named_modules(remove_duplicate=False)
-        head = _is_tied(self.model_config) and any(name == "lm_head" for name, _ in modules)
-        taken = 0
+async def _wake(state: Any) -> dict[str, Any]:
+    await state.engine_client.wake_up()
+    return {}
 
-        def tensors() -> Iterator[tuple[str, Any]]:
-            nonlocal taken
-            for name, (offset, size, shape) in layout["tensors"].items():
-                data = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset)
-                tensor = data.view(self.model_config.dtype).view(shape)
-                taken += 1
-                yield name, tensor
-                if head and name.endswith("embed_tokens.weight"):
-                    yield "lm_head.weight", tensor  # vLLM may keep a packed copy of a tied head
 
-        self.reload_weights(weights_iterator=tensors())
-        return taken
+_ACTIONS: dict[str, Any] = {
+    "describe": _describe,
+    "load": _load,
+    "add_adapter": _add_adapter,
+    "drop_adapter": _drop_adapter,
+    "sleep": _sleep,
+    "wake": _wake,
+}

@@ -37,28 +37,3 @@ class _Product(torch.autograd.Function):
         (inputs,), weight = context.saved_tensors, context.weight
         weight.grad.addmm_(gradient.reshape(-1, len(weight)).T, inputs.reshape(-1, weight.shape[1]))
         return gradient @ weight if context.needs_input_grad[0] else None, None
-
-
-def logprobs_at(logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
-    """`logits.log_softmax(-1)[rows, ids]`, for a column of rows. It overwrites `logits`."""
-    logprobs: Tensor = _LogprobsAt.apply(logits, rows, ids)  # type: ignore[no-untyped-call]
-    return logprobs
-
-
-class _LogprobsAt(torch.autograd.Function):
-    """The logits become their own gradient. Autograd would make three more tensors of their size."""
-
-    @staticmethod
-    def forward(context: Any, logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
-        shifted = logits.detach().sub_(logits.amax(-1, keepdim=True))
-        picked, weights = shifted[rows, ids], shifted.exp_()
-        sums = weights.sum(-1)
-        context.save_for_backward(weights, sums, rows, ids)
-        return picked - sums.log()[rows]
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weights, sums, rows, ids = context.saved_tensors
-        totals = torch.zeros_like(sums).index_put_((rows[:, 0],), gradient.sum(1), accumulate=True)
-        return weights.mul_((-totals / sums)[:, None]).index_put_((rows, ids), gradient, accumulate=True), None, None

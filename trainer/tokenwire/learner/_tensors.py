@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from tokenwire.core import TrainingError
-from tokenwire.trainer._ranks import Ranks
+from tokenwire.learner._ranks import Ranks
 
 _FILE_BYTES = 2**27  # a file is put together in memory
 

@@ -1,7 +1,7 @@
 """A change of the weights that is large enough to show in 16-bit noise, and can be undone exactly."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenwire.core import LoraConfig
+from tokenwire.learner._shard import local
 from tokenwire.models._causal import CausalModel
-from tokenwire.trainer._shard import local
 
 _COLUMNS = (..., slice(None, None, 16))
 
@@ -18,11 +18,13 @@ _COLUMNS = (..., slice(None, None, 16))
 class Disturbance:
     """Negates some columns of every matrix, which needs no copy. An adapter starts at 0, so it gets noise instead."""
 
-    def __init__(self, model: CausalModel, lora: LoraConfig | None) -> None:
-        self._module, self._lora = model.module, lora
-        self._matrices = [each for each in model.trained().values() if each.ndim > 1]
-        layers = [each for each in model.module.modules() if hasattr(each, "lora_B")]
-        self._adapters = [(each.lora_B["default"].weight, each.base_layer.weight) for each in layers]
+    def __init__(self, model: CausalModel, masters: Mapping[str, Tensor], lora: LoraConfig | None) -> None:
+        self._module = model.module
+        self._lora = lora
+        self._matrices = [master for master in masters.values() if master.ndim > 1]
+        master_of = {id(parameter): masters[name] for name, parameter in model.trained().items()}
+        layers = [layer for layer in model.module.modules() if hasattr(layer, "lora_B")]
+        self._adapters = [(master_of[id(layer.lora_B["default"].weight)], layer.base_layer.weight) for layer in layers]
         self._saved: list[Tensor] = []
 
     def toggle(self) -> None:
@@ -37,7 +39,8 @@ class Disturbance:
             for adapter, base in (map(local, pair) for pair in self._adapters):
                 self._saved.append(adapter.clone())
                 # With peft's first values for the other factor, the product is then about a third of the base.
-                spread = 0.6 * base.square().sum(1).mean().sqrt().item() * math.sqrt(self._lora.rank) / self._lora.alpha
+                row_norm = base.float().square().sum(1).mean().sqrt().item()
+                spread = 0.6 * row_norm * math.sqrt(self._lora.rank) / self._lora.alpha
                 adapter.copy_((spread * torch.randn(adapter.shape, generator=generator)).bfloat16())
 
     @contextmanager

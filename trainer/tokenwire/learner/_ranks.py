@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import wraps
+from pathlib import Path
 from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from tokenwire.core import TokenwireError, TrainingError
+from tokenwire.models._device import pick_device
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -31,29 +32,56 @@ class _RankStoppedError(TrainingError):
 
 
 class Ranks:
-    """One process, unless torchrun has started several."""
+    """This process's place among the trainer's. By default it is the only one.
 
-    def __init__(self) -> None:
-        self.rank, self.size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-        cuda = torch.cuda.is_available()
-        self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if cuda else torch.device("cpu")
-        self._backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-        self._lock, self._out_of_step = threading.Lock(), False
+    Ranks on one machine find each other through the file `meeting_point`. Without one, torchrun has arranged that.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, *, meeting_point: Path | None = None) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = pick_device(rank if meeting_point or size == 1 else int(os.environ["LOCAL_RANK"]))
+        self._lock = threading.Lock()
+        self._out_of_step = False
         self._signalled = False
-        if self.size > 1:
+        if size > 1:
             self._select_device()
-            dist.init_process_group(self._backend, timeout=_COLLECTIVE_DEADLINE)
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
+                init_method=meeting_point.as_uri() if meeting_point else "env://",
+                rank=rank,
+                world_size=size,
+                timeout=_COLLECTIVE_DEADLINE,
+            )
             self._calls = dist.new_group(backend="gloo", timeout=_CALL_DEADLINE)
+            self._values = dist.new_group(backend="gloo", timeout=_COLLECTIVE_DEADLINE)
 
-    def ensure_group(self) -> None:
-        """FSDP needs one also for a single process."""
-        if not dist.is_initialized():
-            dist.init_process_group(self._backend, store=dist.HashStore(), rank=0, world_size=1)
+    @classmethod
+    def of_torchrun(cls) -> "Ranks":
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
-    def sum(self, values: Tensor) -> Tensor:
+    def free_gpu_bytes(self) -> int | None:
+        """What is free on this rank's GPU, if it has one."""
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
+
+    def share(self, value: _Result) -> list[_Result]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
         if self.size > 1:
-            dist.all_reduce(values)
+            dist.all_gather_object(values, value, group=self._values)
         return values
+
+    def collect(self, value: _Result) -> list[_Result]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values = [] if self.rank else [value] * self.size
+        if self.size > 1:
+            dist.gather_object(value, values or None, group=self._values, group_dst=0)
+        return values
+
+    def abort(self) -> None:
+        """For any thread, once another rank has died. gloo notices that by itself, but NCCL would wait on."""
+        if self.device.type == "cuda" and dist.group.WORLD:
+            dist.group.WORLD.abort()
 
     @contextmanager
     def calling(self, function: Callable[..., Any] | str, *arguments: Any) -> Iterator[None]:
@@ -110,7 +138,10 @@ class Ranks:
         error = sys.exception()
         if self.size > 1:
             with suppress(RuntimeError), self.calling(_CLOSE, error is None):  # unless a rank has failed
-                dist.destroy_process_group()
+                pass
+            if self._out_of_step:
+                self.abort()
+            dist.destroy_process_group()
         if isinstance(error, _RankStoppedError):
             _stop(str(error))
 

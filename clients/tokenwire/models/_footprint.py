@@ -1,0 +1,70 @@
+"""The memory that training a model needs before its first token, from the shapes of its parameters. No torch."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from tokenwire.core import InputError, LoraConfig
+from tokenwire.core._weights_api import ITEM_BYTES
+
+_TRAINED_BYTES = 16  # a float32 master weight, its gradient and AdamW's two moments
+_GPU_OVERHEAD = 10**9  # CUDA's own, and the smallest pass
+_MAX_RANKS = 1024
+
+
+class Footprint:
+    """A model that is computed and served in these dtypes, by safetensors' names."""
+
+    def __init__(self, shapes: Mapping[str, Sequence[int]], *, computed: str, served: str) -> None:
+        self._shapes = shapes
+        self._computed_bytes = ITEM_BYTES[computed]
+        self._has_rounded_copy = (computed, served) != ("F32", "F32")
+        by_layer: Counter[str] = Counter()
+        for name, shape in shapes.items():
+            by_layer[name.partition(".layers.")[2].partition(".")[0]] += math.prod(shape)
+        self._parameters = by_layer.total()
+        outside_layers = by_layer.pop("", 0)
+        self._whole_at_once = outside_layers + max(by_layer.values()) if by_layer else 0
+        self.host_bytes = 4 * self._parameters
+        """Rank 0 loads the model in float32."""
+
+    def state_bytes(self, lora: LoraConfig | None, ranks: int, *, gpu: bool) -> int:
+        """What each rank holds between two passes."""
+        per_trained = _TRAINED_BYTES + self._computed_bytes * self._has_rounded_copy
+        if lora:
+            adapter = sum(map(math.prod, lora.shapes(self._shapes).values()))
+            state = self._computed_bytes * self._parameters + per_trained * adapter
+        else:
+            state = per_trained * self._parameters
+        if ranks > 1:
+            # FSDP gathers the embeddings, the head and a layer whole, and makes their gradients in both precisions.
+            per_gathered = 2 * self._computed_bytes + (0 if lora else 4)
+            state = state // ranks + per_gathered * self._whole_at_once
+        return state + _GPU_OVERHEAD * gpu
+
+    def require(self, name: str, lora: LoraConfig | None, ranks: int, room: int, *, gpu: bool) -> None:
+        """Refuse a model whose state does not fit into `room` bytes for each rank, and say what would fit."""
+        needed = self.state_bytes(lora, ranks, gpu=gpu)
+        if needed <= room:
+            return
+        remedies = []
+        if gpu and (enough := self._fewest_ranks(lora, room)):
+            remedies.append(f"trainer.ranks = {enough}, on that many such GPUs")
+        with suppress(InputError):  # the model may lack the default adapter's layers
+            if not lora and self.state_bytes(LoraConfig(), ranks, gpu=gpu) <= room:
+                remedies.append(f"an empty [lora], in {self.state_bytes(LoraConfig(), ranks, gpu=gpu) / 1e9:.1f} GB")
+            elif not lora and gpu and (enough := self._fewest_ranks(LoraConfig(), room)):
+                remedies.append(f"an empty [lora] and trainer.ranks = {enough}")
+        remedies.append(f"a model of about {self._parameters * room / needed / 1e9:,.2f}B parameters")
+        where = "of each rank's GPU" if ranks > 1 else "of the GPU" if gpu else "of memory"
+        raise InputError(
+            f"{name} does not fit: training its {self._parameters / 1e9:,.1f}B parameters takes at least "
+            f"{needed / 1e9:.1f} GB {where}, and the trainer has {room / 1e9:.1f} GB. "
+            f"It would fit with {'; or '.join(remedies)}.",
+            param="model",
+        )
+
+    def _fewest_ranks(self, lora: LoraConfig | None, room: int) -> int | None:
+        counts = (2**power for power in range(1, _MAX_RANKS.bit_length()))
+        return next((ranks for ranks in counts if self.state_bytes(lora, ranks, gpu=True) <= room), None)

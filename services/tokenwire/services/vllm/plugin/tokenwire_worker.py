@@ -1,0 +1,145 @@
+"""What runs inside each of vLLM's workers, named by its `--worker-extension-cls` flag. It loads the staged weights.
+
+The first load goes through vLLM's own loader. Where the model then holds every tensor bit for bit in a place that is
+known, later loads write only what has changed, into that place. Otherwise every load is like the first: so it is with
+tensor parallelism, and on a CPU, where vLLM repacks its matrices.
+"""
+
+import json
+import mmap
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HEAD = "lm_head.weight"
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Worker:
+    """Mixed into vLLM's worker class, which is why its names are prefixed."""
+
+    _tokenwire_loader: "_Loader | None" = None
+
+    def load_tokenwire_weights(self: Any, delta: dict[str, list[int] | None]) -> bool:
+        """Load what has changed, and return whether that was done in place.
+
+        `delta` has each changed tensor: the offset and the length of its patch, or None where it is replaced whole.
+        """
+        if self._tokenwire_loader is None:
+            self._tokenwire_loader = _Loader(self)
+        return bool(self._tokenwire_loader.load(delta))
+
+    def tokenwire_free_memory(self: Any) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
+
+
+class _Loader:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._model = worker.get_model()
+        self._dtype = worker.model_config.dtype
+        layout = json.loads(Path(os.environ["TOKENWIRE_VLLM_LAYOUT"]).read_bytes())
+        with Path(layout["path"]).open("rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the memory cannot be written to
+            self._memory = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=torch.uint8)
+        self._staged = {
+            name: self._memory[offset : offset + size].view(self._dtype).view(shape)
+            for name, (offset, size, shape) in layout["tensors"].items()
+        }
+        modules = dict(self._model.named_modules(remove_duplicate=False))
+        self._head_is_tied = "lm_head" in modules and _HEAD not in self._staged
+        self._places: dict[str, list[Tensor]] | None = None
+        self._is_first = True
+
+    @torch.no_grad()
+    def load(self, delta: dict[str, list[int] | None]) -> bool:
+        if self._places is not None:
+            self._patch(self._places, delta)
+            return True
+        if delta:
+            self._reload()
+        if self._is_first:
+            self._places = self._find_places()
+            self._is_first = False
+        return False
+
+    def _checkpoint(self) -> Iterator[tuple[str, str]]:
+        """Each name that vLLM loads, with the staged tensor that goes there."""
+        for name in self._staged:
+            yield name, name
+            if self._head_is_tied and name.endswith("embed_tokens.weight"):
+                yield _HEAD, name  # vLLM may keep a packed copy of a tied head
+
+    def _reload(self) -> None:
+        """vLLM only warns of a parameter that it did not load, so this watches what the model says that it took."""
+        load_weights = self._model.load_weights
+        reports = []
+
+        def watched(weights: Any) -> Any:
+            reports.append(load_weights(weights))
+            return reports[-1]
+
+        self._model.load_weights = watched
+        try:
+            tensors = ((name, self._staged[source]) for name, source in self._checkpoint())
+            self._worker.reload_weights(weights_iterator=tensors)
+        finally:
+            self._model.load_weights = load_weights
+        if None in reports:  # a model need not say
+            return
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        loaded = {id(parameters[name]) for report in reports for name in report if name in parameters}
+        missing = [name for name, parameter in parameters.items() if id(parameter) not in loaded]
+        if missing:
+            raise RuntimeError(f"The model did not take {len(missing)} of its parameters, such as {missing[0]}.")
+
+    def _find_places(self) -> dict[str, list[Tensor]] | None:
+        """For each staged tensor, the rows of the parameters that hold it. None unless all are found, bit for bit."""
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        places: dict[str, list[Tensor]] = {name: [] for name in self._staged}
+        for name, source in self._checkpoint():
+            staged = self._staged[source]
+            parameter_name, first_row = self._locate(name)
+            if parameter_name not in parameters or not staged.ndim:
+                return None
+            place = parameters[parameter_name].data[first_row : first_row + len(staged)]
+            if (place.shape, place.dtype) != (staged.shape, staged.dtype) or not place.is_contiguous():
+                return None
+            if not torch.equal(_bits(place).cpu(), _bits(staged)):
+                return None
+            if all(place.data_ptr() != other.data_ptr() for other in places[source]):
+                places[source].append(place)
+        return places
+
+    def _locate(self, name: str) -> tuple[str, int]:
+        """The parameter that should hold a tensor, and its first row there. vLLM stacks q, k and v, for example."""
+        *owner, layer, kind = name.split(".")
+        for stack, layers in getattr(self._model, "packed_modules_mapping", {}).items():
+            if layer in layers:
+                earlier = (".".join([*owner, other, kind]) for other in layers[: layers.index(layer)])
+                return ".".join([*owner, stack, kind]), sum(len(self._staged.get(other, ())) for other in earlier)
+        return name, 0
+
+    def _patch(self, places: dict[str, list[Tensor]], delta: dict[str, list[int] | None]) -> None:
+        for name, patch in delta.items():
+            for place in places[name]:
+                if patch is None:
+                    place.copy_(self._staged[name])
+                    continue
+                offset, count = patch
+                data = self._memory[offset : offset + count * (4 + place.itemsize)]
+                indices = data[: 4 * count].view(torch.int32).to(place.device).long() & 0xFFFFFFFF
+                values = data[4 * count :].clone().view(_BITS[place.itemsize]).to(place.device)
+                _bits(place).index_copy_(0, indices, values)
+        # Copying each parameter onto itself costs nothing, and vLLM then rebuilds whatever it derives from them.
+        own = ((name, parameter.data) for name, parameter in self._model.named_parameters())
+        self._worker.reload_weights(weights_iterator=own, is_checkpoint_format=False)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(_BITS[tensor.itemsize])

@@ -1,0 +1,138 @@
+"""Run by torchrun. Rank 0 writes what the learner computes on several ranks, beside what one padded batch gives."""
+
+import copy
+import json
+import sys
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from tests.gradients import MODELS, gradient_error, mixed_batch, settings_for, taught
+from tests.learner.kernels import any_varlen_attn, gpu_code
+from tests.support import tiny_module
+from tokenwire.clients import Snapshot
+from tokenwire.core import LoraConfig
+from tokenwire.learner import Learner, Ranks, _attention
+from tokenwire.learner._ranks import collective
+from tokenwire.learner._shard import local
+from tokenwire.learner.losses import LossShare
+from tokenwire.models._causal import CausalModel
+
+
+class Faulty(Learner):
+    @collective
+    def run_out_of_memory(self, rank, where):
+        """Once, in that rank's second pass from now."""
+
+        def fail(*_):
+            raise torch.OutOfMemoryError("out of memory")
+
+        def hook(_, __, output):
+            calls.append(None)
+            if len(calls) == 2:
+                output.register_hook(fail) if where == "backward" else fail()
+
+        calls, model = [], self._forward.module
+        if self.ranks.rank == rank:
+            (model.lm_head if where == "head" else model.model.layers[0].mlp).register_forward_hook(hook)
+
+    @collective
+    def break_attention(self, rank):
+        def broken(*_, **__):
+            _attention.varlen_attn = any_varlen_attn
+            raise RuntimeError("no valid choices")
+
+        if self.ranks.rank == rank:
+            _attention.varlen_attn = broken
+
+
+def advantage_as_loss(logprobs, tokens, counts):
+    return LossShare((tokens.advantages + 0 * logprobs).sum() / counts.ce, {})
+
+
+def start(module, *overrides, **changes):
+    return Faulty.start(CausalModel(copy.deepcopy(module)), settings_for(*overrides, **changes), ranks)
+
+
+def gradients():
+    errors = {}
+    for kind, settings in MODELS:
+        module = tiny_module(kind, vocab_size=61, **settings)  # which two ranks cannot halve
+        samples = mixed_batch(module)
+        for budget in (30, 1024):
+            learner = start(module, pass_tokens=budget, recompute=budget == 30, fast_kernels=False)
+            errors[f"{kind} {budget}"] = gradient_error(learner, module, samples[:7])
+        errors[f"{kind}, a rank has no loss token"] = gradient_error(learner, module, samples[:1])
+    module = tiny_module(vocab_size=61)
+    learner = start(module, "lora={rank=1}")
+    adapted = CausalModel(module)
+    adapted.add_lora(LoraConfig(rank=1))
+    errors["lora"] = gradient_error(learner, adapted, mixed_batch(module))
+    return errors
+
+
+def recoveries():
+    module, found = tiny_module(vocab_size=61), {}
+    samples = [taught([5, first], list(range(10, 20))) for first in range(20, 32)]
+    for rank in (0, 1):
+        for where in ("forward", "head", "backward"):
+            learner = start(module, pass_tokens=24, fast_kernels=False)
+            learner.run_out_of_memory(rank, where)
+            error = gradient_error(learner, module, samples)
+            found[f"{where} on {rank}"] = error, [kind for kind, _ in learner.take_setbacks()]
+    learner = start(module, fast_kernels=True)
+    learner.break_attention(1)
+    found["kernel"] = gradient_error(learner, module, samples), [kind for kind, _ in learner.take_setbacks()]
+    return found
+
+
+def deltas(dtype):
+    """The tensors that were read whole after each step, and whether the snapshot had the weights."""
+    learner, snapshot, found = start(tiny_module(vocab_size=61), served="BF16", dtype=dtype), Snapshot(), []
+    snapshot.update(learner.weights())
+    for lr in (1e-6, 1e-6, 1e-2):
+        learner.step(1, [taught([5, 6], [7, 8]), taught([9], [3])], lr)
+        weights, read = learner.weights(), []
+        snapshot.update(
+            replace(weights, read=lambda name, read=read: read.append(name) or learner.weights().read(name))
+        )
+        found.append((bool(read), snapshot.digest == weights.digest() != snapshot.base))
+    return found
+
+
+def lead():
+    found = {"gradients": gradients(), "recoveries": recoveries()}
+    found["deltas"] = [deltas("float32"), deltas("bfloat16")]
+
+    module = tiny_module(vocab_size=61)
+    uneven = [replace(taught([9], ids), advantages=[0, *ids]) for ids in ([1], [3, 3, 3])]
+    found["losses"] = [
+        start(module, pass_tokens=each, loss=advantage_as_loss).gradient(uneven)[0] for each in (1, 1024)
+    ]
+    learner = start(module, served="BF16", dtype="bfloat16")
+    found["bfloat16"] = gradient_error(learner, module, [taught([5, 6, 7], [8, 9]), taught([5, 6], [3])])
+    found["share"] = sum(local(each).numel() for each in learner._forward.parameters()) / module.num_parameters()
+
+    # One rank holds no row of each first factor.
+    learner = start(module, "lora={rank=1}", served="BF16", dtype="bfloat16")
+    found["frozen"] = list({str(each.dtype) for each in learner._forward.parameters() if not each.requires_grad})
+    learner.step(1, [taught([5, 6], [7, 8])], 1e-3)
+    with tempfile.TemporaryDirectory() as folder:
+        updates, saved = learner.save(Path(folder)), learner.weights().digest()
+        learner.step(2, [taught([5, 6], [7, 8])], 1e-3)
+        changed = learner.weights().digest()
+        learner.load(Path(folder), updates)
+    found["reloaded"] = learner.weights().digest() == saved != changed
+    Path(sys.argv[1]).write_text(json.dumps(found))
+
+
+with gpu_code():
+    ranks = Ranks.of_torchrun()
+    if ranks.rank:
+        ranks.follow()
+    else:
+        with closing(ranks):
+            lead()

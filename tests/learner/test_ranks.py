@@ -1,0 +1,37 @@
+"""The learner on two ranks: on two GPUs if there are, and otherwise on gloo."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support import torchrun, two_ranks_environment
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    path = tmp_path_factory.mktemp("ranks") / "found.json"
+    subprocess.run(torchrun("tests.learner.on_ranks", path), check=True, timeout=400, env=two_ranks_environment())
+    return json.loads(path.read_text())
+
+
+def test_two_ranks_give_the_gradient_of_one_padded_batch(found):
+    assert len(found["gradients"]) == 13
+    assert {case: error for case, error in found["gradients"].items() if not error < 1e-4} == {}
+    assert found["losses"] == [2.5, 2.5]
+    assert 1e-4 < found["bfloat16"] < 0.2
+
+
+def test_each_rank_holds_half_and_a_frozen_base_in_16_bits(found):
+    assert (found["share"], found["frozen"]) == (pytest.approx(0.5, abs=0.01), ["torch.bfloat16"])
+    assert found["reloaded"]
+
+
+def test_failure_in_the_middle_of_one_ranks_pass_costs_no_step(found):
+    assert len(found["recoveries"]) == 7
+    for case, (error, setbacks) in found["recoveries"].items():
+        assert (error < 1e-4, setbacks) == (True, ["kernel" if case == "kernel" else "memory"]), case
+
+
+def test_each_rank_finds_the_changes_in_its_own_shard(found):
+    assert found["deltas"] == [[[False, True], [False, True], [True, True]]] * 2

@@ -1,0 +1,26 @@
+"""The learner: a model and its optimizer on every rank, and one update on one batch.
+
+It knows no recipe and no service. An update goes through these modules in turn:
+
+    _packing      samples -> prefix trees, one for each pass
+    _micro_batch  a tree and its loss tokens -> tensors on the device
+    _forward      the model's layers, with `_attention` and `_fused` -> hidden states
+    _head         hidden states -> logprobs, a chunk of rows at a time
+    losses        logprobs -> the loss, whose gradient goes straight back through that chunk
+    _optimizer    gradients -> float32 master weights
+    _served       master weights -> the served weights, and what has changed in them
+"""
+
+from tokenwire.core._extras import require_extra
+
+require_extra("train", "The learner")
+
+from tokenwire.learner._learner import Learner, Update  # noqa: E402
+from tokenwire.learner._local_ranks import local_ranks  # noqa: E402
+from tokenwire.learner._packing import Pick  # noqa: E402
+from tokenwire.learner._passes import Setback  # noqa: E402
+from tokenwire.learner._ranks import Ranks  # noqa: E402
+from tokenwire.learner._settings import Adam, Settings  # noqa: E402
+from tokenwire.learner._sizing import check_room  # noqa: E402
+
+__all__ = ["Adam", "Learner", "Pick", "Ranks", "Setback", "Settings", "Update", "check_room", "local_ranks"]

@@ -1,0 +1,144 @@
+"""Fast kernels, each beside the plain code that it stands for.
+
+A kernel is used only if it gave the plain code's outputs and gradients in a probing pass, at every place that calls
+it. If a later pass fails, the kernel that ran last is switched off, and the update is done again.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+KERNELS = ("tree attention", "fused norms", "fused rotary embedding", "fused gates", "fused logprobs")
+ATTENTION, NORMS, ROTARY, GATES, LOGPROBS = KERNELS
+
+# By the bytes of a result: the norm of its error over its own. Rounding alone gives about a tenth of these.
+_TOLERANCES = {2: 0.05, 4: 1e-4}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+
+
+class Kernels:
+    """Which kernels are in use on this rank. `rejected` has the reason for each that failed its probe."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self.in_use = set(KERNELS if enabled else ())
+        self.rejected: dict[str, str] = {}
+        self._probed: set[str] | None = None
+        self._latest: str | None = None
+
+    def run(
+        self,
+        name: str,
+        plain: Callable[..., Any],
+        fast: Callable[..., Any],
+        *inputs: Tensor,
+        parameters: Sequence[Tensor] = (),
+    ) -> Any:
+        """`plain(*inputs)`, by way of `fast` if that kernel is in use. `parameters` are other tensors that both use."""
+        if name not in self.in_use:
+            return plain(*inputs)
+        if self._probed is not None:
+            self._probed.add(name)
+            self._probe(name, plain, fast, inputs, parameters)
+            return plain(*inputs)
+        self._latest = name
+        outputs = fast(*inputs)
+        first = _as_tuple(outputs)[0]
+        if first.requires_grad:
+            first.register_hook(lambda _: setattr(self, "_latest", name))
+        return outputs
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Inside, every call compares its kernel with the plain code. One that the model never calls is dropped."""
+        self._probed = set()
+        try:
+            yield
+            self.in_use &= self._probed
+        finally:
+            self._probed = None
+
+    def suspect(self) -> str | None:
+        """The kernel to blame for an error: the one that began last, forwards or backwards, or else any in use."""
+        return self._latest if self._latest in self.in_use else min(self.in_use, default=None)
+
+    def _probe(
+        self,
+        name: str,
+        plain: Callable[..., Any],
+        fast: Callable[..., Any],
+        inputs: Sequence[Tensor],
+        parameters: Sequence[Tensor],
+    ) -> None:
+        if name == ATTENTION:  # a trained model's scores are so sharp that rounding alone would fail the probe
+            generator = torch.Generator(inputs[0].device).manual_seed(0)
+            inputs = [
+                torch.empty_like(tensor).normal_(generator=generator).requires_grad_(tensor.requires_grad)
+                for tensor in inputs
+            ]
+        expected = _outputs_and_gradients(plain, inputs, parameters)
+        try:
+            results = _outputs_and_gradients(fast, inputs, parameters)
+            if all(_agree(ours, theirs) for ours, theirs in zip(results, expected, strict=True)):
+                return
+            self.rejected[name] = "its results differ from the plain code's"
+        except Exception as error:  # a compiler has many
+            self.rejected[name] = describe(error)
+        self.in_use.remove(name)
+
+
+def compiled(function: Callable[..., Any], token_dims: Sequence[int]) -> Callable[..., Any]:
+    """The function as one fused kernel. `token_dims` has, for each input, the dimension that differs between passes."""
+
+    def call(*inputs: Any) -> Any:
+        tensors = [tensor for tensor in inputs if isinstance(tensor, Tensor)]
+        if tensors[0].shape[token_dims[0]] < 2:  # torch would compile it again for that size
+            return function(*inputs)
+        for tensor, dim in zip(tensors, token_dims, strict=True):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return _compile(function)(*inputs)
+
+    return call
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def describe(error: BaseException) -> str:
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line:.300}"
+
+
+@cache
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+def _outputs_and_gradients(
+    function: Callable[..., Any], inputs: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    outputs = _as_tuple(function(*leaves))
+    results = list(outputs)
+    differentiable = [output for output in outputs if output.requires_grad]
+    if differentiable:
+        generator = torch.Generator(inputs[0].device).manual_seed(1)
+        pulls = [output.new_empty(output.shape).normal_(generator=generator) for output in differentiable]
+        sources = [tensor for tensor in (*leaves, *parameters) if tensor.requires_grad]
+        results += torch.autograd.grad(differentiable, sources, pulls, materialize_grads=True)
+    return [result.detach() for result in results]
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    tolerance = _TOLERANCES[min(theirs.itemsize, 4)]
+    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+
+
+def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)

@@ -1,0 +1,261 @@
+"""Runs a batch through the model, pass by pass, and again if memory runs out or a kernel fails.
+
+Nothing here reads a value from the device until the last pass has been queued.
+"""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenwire.core import TrainingError
+from tokenwire.learner._forward import Forward
+from tokenwire.learner._head import read_logprobs
+from tokenwire.learner._kernels import describe, is_out_of_memory
+from tokenwire.learner._micro_batch import Chunk, MicroBatch
+from tokenwire.learner._packing import Pick, Tree, deal
+from tokenwire.learner._ranks import Ranks
+from tokenwire.learner._settings import Settings
+from tokenwire.learner._shard import Lockstep
+from tokenwire.learner._sizing import Sizes, TokenCost, choose_sizes, free_bytes
+from tokenwire.learner.losses import Counts
+from tokenwire.rollouts import Sample
+
+_Result = TypeVar("_Result")
+_IDLE = [Pick(Sample.plain([0, 0]), np.array([1]))]
+"""A token that has no loss. A rank with nothing to do runs it, or the others would wait for it."""
+_TRIAL_TOKENS = {"cpu": 16, "cuda": 128}
+
+
+class Setback(NamedTuple):
+    """Something that the learner has overcome at a cost. Its `kind` is `memory` or `kernel`."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Measures:
+    """Over all ranks. The two KLs are of the tokens that these weights sampled, and of those that older ones did."""
+
+    loss: float = 0.0
+    loss_metrics: dict[str, float] = field(default_factory=dict)
+    mismatch_kl: float | None = None
+    off_policy_kl: float | None = None
+    tree_tokens: int = 0
+
+
+class _Failure(NamedTuple):
+    """`kernel` is the one to blame, or None if memory ran out."""
+
+    cause: str
+    kernel: str | None
+    tokens: int
+    samples: int
+
+
+class Passes:
+    """All ranks call each method together. `setbacks` collects what has been overcome, until somebody takes it."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        settings: Settings,
+        ranks: Ranks,
+        lockstep: Lockstep | None,
+        zero_grad: Callable[[], None],
+    ) -> None:
+        self._forward = forward
+        self._settings = settings
+        self._ranks = ranks
+        self._lockstep = lockstep
+        self._zero_grad = zero_grad
+        self.setbacks: list[Setback] = []
+        self.sizes = Sizes(pass_tokens=1, recompute_above=np.inf, head_rows=_TRIAL_TOKENS[ranks.device.type])
+        self.free_bytes = 0
+
+    def tune(self) -> None:
+        """Probe the kernels, see what a token costs, and size the passes for the rank with the least free memory."""
+        config = self._forward.config
+        device = self._ranks.device
+        context = getattr(config, "max_position_embeddings", None) or 2**30
+        length = min(_TRIAL_TOKENS[device.type], context // 2)
+        ids = np.random.default_rng(0).integers(config.vocab_size, size=(4, length))
+        if self._forward.kernels.in_use:
+            replies = ids[1:2] if self._forward.traits.no_tree_reason else ids[1:]
+            picks = [Pick(Sample.plain([*ids[0], *reply]), np.arange(length, 2 * length)) for reply in replies]
+            with self._forward.kernels.probing():
+                self._run(MicroBatch(picks, device), lambda logprobs, _: logprobs.mean())
+        cost = self._token_cost(Tree([ids[0]]))
+        self._zero_grad()
+        sharers = self._ranks.size if device.type == "cpu" else 1
+        found = self._ranks.share((free_bytes(device) // sharers, cost))
+        self.free_bytes = min(free for free, _ in found)
+        cost = max((cost for _, cost in found), key=lambda cost: cost.kept)
+        self.sizes = choose_sizes(self._settings, device.type, self.free_bytes, cost, config.vocab_size)
+
+    def measure(self, picks: Sequence[Pick]) -> Measures:
+        """Where gradients are on, it also leaves the loss's gradient in the parameters. Every rank has all picks."""
+        counts = Counts.of([pick.sample for pick in picks])
+
+        def rounds() -> list[list[Pick]]:
+            trees = self.sizes.pass_tokens > 0 and not self._forward.traits.no_tree_reason
+            dealt = deal(picks, self.sizes.pass_tokens, self._ranks.size, trees=trees)
+            return [passes[self._ranks.rank] for passes in dealt]
+
+        sums: Counter[str] = Counter()
+        own = self._until_done(rounds, lambda micro: self._measure_pass(micro, counts))
+        for share in self._ranks.share([{name: float(value) for name, value in each.items()} for each in own]):
+            for each in share:
+                sums.update(each)
+        return Measures(
+            loss=sums["loss"],
+            loss_metrics={name.removeprefix("loss/"): sums[name] for name in sums if name.startswith("loss/")},
+            mismatch_kl=sums["fresh_kl"] / sums["fresh"] if sums["fresh"] else None,
+            off_policy_kl=sums["stale_kl"] / sums["stale"] if sums["stale"] else None,
+            tree_tokens=int(sums["tree_tokens"]),
+        )
+
+    @torch.no_grad()
+    def logprobs(self, picks: Sequence[Pick]) -> list[float]:
+        """For the picked positions of one tree, end to end."""
+
+        def read(micro: MicroBatch) -> list[float]:
+            values = self._run(micro, None).cpu().numpy()
+            return list(map(float, values[micro.order.argsort()]))
+
+        (logprobs,) = self._until_done(lambda: [list(picks)], read)
+        return logprobs
+
+    def _measure_pass(self, micro: MicroBatch, counts: Counts) -> dict[str, Tensor | int]:
+        sums: dict[str, Tensor | int] = {"tree_tokens": len(micro.tree)}
+
+        def loss_of(logprobs: Tensor, chunk: Chunk) -> Tensor:
+            share = self._settings.loss(logprobs, micro.tokens[chunk.reads], counts)
+            named = {"loss": share.loss} | {f"loss/{name}": value for name, value in share.metrics.items()}
+            for name, value in named.items():
+                sums[name] = sums.get(name, 0) + value.detach()
+            return share.loss * self._ranks.size  # FSDP averages over the ranks
+
+        gaps = mismatch_kl(self._run(micro, loss_of), micro.tokens.sampler_logprobs)
+        for name, age in (("fresh", ~micro.stale), ("stale", micro.stale)):
+            chosen = micro.tokens.sampled_mask & age
+            sums[name] = chosen.sum()
+            sums[f"{name}_kl"] = torch.where(chosen, gaps, 0).sum()
+        return sums
+
+    def _run(self, micro: MicroBatch, loss_of: Callable[[Tensor, Chunk], Tensor] | None) -> Tensor:
+        """One pass, which gives the logprobs of its reads.
+
+        A token's loss needs only its own logprob. So each chunk of logits is made once, and its gradient goes back
+        through the head before the next is made.
+        """
+        training = torch.is_grad_enabled()
+        with self._lockstep.one_pass() if self._lockstep else nullcontext():
+            recompute = training and len(micro.tree) > self.sizes.recompute_above
+            states = self._forward(micro.tree, micro.nodes, recompute)
+            logprobs = []
+            gradients = []
+            for chunk in micro.chunks(self.sizes.head_rows):
+                rows = states[chunk.rows].detach().requires_grad_(training)
+                own = read_logprobs(self._forward.head(rows), chunk, self._forward.kernels)
+                loss = loss_of(own, chunk) if loss_of else None
+                if training and loss is not None:
+                    loss.backward()
+                    gradients.append(rows.grad)
+                logprobs.append(own.detach())
+            if training:
+                states.backward(torch.cat(gradients))
+        return torch.cat(logprobs)
+
+    def _until_done(
+        self, rounds: Callable[[], list[list[Pick]]], work: Callable[[MicroBatch], _Result]
+    ) -> list[_Result]:
+        """The results of this rank's passes. If one fails on any rank, all give something up and start again."""
+        while True:
+            if torch.is_grad_enabled():
+                self._zero_grad()
+            results, own_failure = self._attempt(rounds(), work)
+            failures = [failure for failure in self._ranks.share(own_failure) if failure]
+            if not failures:
+                return results
+            self._give_way(failures[0])
+
+    def _attempt(
+        self, rounds: list[list[Pick]], work: Callable[[MicroBatch], _Result]
+    ) -> tuple[list[_Result], _Failure | None]:
+        results = []
+        failure = None
+        for picks in rounds:
+            if self._lockstep:
+                self._lockstep.begin()
+            if picks and not failure:
+                try:
+                    results.append(work(MicroBatch(picks, self._ranks.device)))
+                    continue
+                except Exception as error:
+                    failure = self._blame(error, picks)
+                gc.collect()  # the failed pass's tensors hang on its traceback
+                torch.cuda.empty_cache()
+            if self._lockstep:
+                self._run(MicroBatch(_IDLE, self._ranks.device), lambda logprobs, _: 0 * logprobs.sum())
+        return results, failure
+
+    def _blame(self, error: Exception, picks: Sequence[Pick]) -> _Failure:
+        kernels = self._forward.kernels
+        tokens = len(Tree([pick.context for pick in picks]))
+        if is_out_of_memory(error):
+            return _Failure(describe(error), None, tokens, len(picks))
+        kernel = kernels.suspect()
+        if kernel is None:
+            raise error
+        kernels.in_use.remove(kernel)
+        return _Failure(describe(error), kernel, tokens, len(picks))
+
+    def _give_way(self, failure: _Failure) -> None:
+        if failure.kernel:
+            self._forward.kernels.in_use.discard(failure.kernel)
+            message = f"the trainer goes on without {failure.kernel}, more slowly, after a failure: {failure.cause}"
+            self.setbacks.append(Setback("kernel", message))
+            return
+        smaller = self.sizes.halved(failure.tokens, failure.samples, self._settings)
+        if smaller is None:
+            remedy = "Allow trainer.activation_checkpointing, lower" if self._settings.recompute is False else "Lower"
+            raise TrainingError(
+                f"The trainer has run out of memory in its smallest pass, of {failure.tokens:,} tokens. {remedy} "
+                f"sampling.max_tokens, add [lora], or raise trainer.ranks. The cause: {failure.cause}"
+            )
+        self.sizes = smaller
+        message = f"the trainer ran out of memory in a pass of {failure.tokens:,} tokens, and goes on with {smaller}"
+        self.setbacks.append(Setback("memory", message))
+
+    def _token_cost(self, chain: Tree) -> TokenCost:
+        """From what autograd keeps in a short pass, so that it holds for any architecture and any kernels."""
+        kept = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            states = self._forward(chain, torch.arange(len(chain), device=self._ranks.device))
+        states.sum().backward()
+        per_token = sum(kept.values()) // len(chain)
+        if self._forward.traits.own_head:
+            per_token += 3 * states[0].nbytes  # the logits of the whole pass, and their gradient twice
+        layers = max(len(self._forward.layers()), 1)
+        inputs = layers * self._forward.config.hidden_size * states.itemsize
+        return TokenCost(kept=per_token, recomputed=min(inputs + 3 * per_token // layers, per_token))
+
+
+def mismatch_kl(logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """Per token, an estimate of KL(sampler, trainer) that is never negative: exp(x) - x - 1."""
+    log_ratio = logprobs.double() - sampler_logprobs
+    return log_ratio.expm1() - log_ratio

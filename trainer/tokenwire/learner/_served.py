@@ -1,0 +1,124 @@
+"""The weights as the policy serves them: the masters, rounded to its dtype.
+
+Small steps add up in the masters long before rounding lets them through, so the masters are another policy than the
+one that samples: at a rate of 1e-6 they were 4e-2 from it in mismatch_kl after 7 steps. The model therefore computes
+with the rounded weights.
+
+Few of those change in a step. Each rank finds its own changes on its device as it rounds, and only they reach the host.
+"""
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenwire.core._deltas import Patch, Revision, differences, max_patch_size
+from tokenwire.learner._ranks import Ranks
+from tokenwire.learner._shard import gathered, local, local_start
+
+_ELEMENTS_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # a CPU's should stay in its cache
+_Pieces = list[tuple[Tensor, Tensor]]
+"""The indices and the bits of some changes, a pair for each block. They may still be on their way to the host."""
+
+
+class ServedWeights:
+    """`revision` names their present state. On rank 0 it also has the last change, if they have 16 bits."""
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], masters: Mapping[str, Tensor], dtype: torch.dtype, ranks: Ranks
+    ) -> None:
+        self._parameters = parameters
+        self._masters = masters
+        self._dtype = dtype
+        self._ranks = ranks
+        held_exactly = all(parameter.dtype in (dtype, torch.float32) for parameter in parameters.values())
+        self._finds_changes = dtype.itemsize == 2 and held_exactly
+        self.revision = Revision(secrets.token_hex(), None, {})
+        self._round_all()
+
+    def whole(self, name: str) -> Tensor:
+        return gathered(self._masters[name].detach().to(self._dtype))
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Goes around whatever changes the masters. Afterwards the model's parameters follow them."""
+        parent = self.revision.name
+        self.revision = Revision(secrets.token_hex(), None, {})
+        if not self._finds_changes:
+            yield
+            self._round_all()
+            return
+        before = {name: self._before(name) for name in self._masters}
+        yield
+        found = {name: self._round_and_compare(name, before.pop(name)) for name in self._masters}
+        if self._ranks.device.type == "cuda":
+            torch.cuda.synchronize()
+        shares = self._ranks.collect({name: _as_patch(pieces) for name, pieces in found.items()})
+        patches = {name: self._join(name, [share[name] for share in shares]) for name in self._masters if shares}
+        delta = {name: patch for name, patch in patches.items() if patch is None or len(patch.indices)}
+        self.revision = Revision(self.revision.name, parent, delta)
+
+    def _before(self, name: str) -> Tensor:
+        """This rank's served values. A parameter that is not its own master keeps them until it is rounded into."""
+        parameter = self._parameters[name]
+        return local(parameter).to(self._dtype) if parameter is self._masters[name] else local(parameter)
+
+    def _round_all(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter is not self._masters[name]:
+                local(parameter).copy_(local(self._masters[name]).to(self._dtype))
+
+    def _round_and_compare(self, name: str, before: Tensor) -> _Pieces | None:
+        """Round the master into `before`. Returns what that changed, or None if a patch would be no smaller."""
+        master = local(self._masters[name]).view(-1)
+        before = before.view(-1)
+        first_index = local_start(self._masters[name], self._ranks)
+        room = max_patch_size(self._masters[name].numel(), 2)
+        size = _ELEMENTS_AT_ONCE[master.device.type]
+        pieces: _Pieces | None = []
+        for start in range(0, len(master), size):
+            old = before[start : start + size]
+            new = master[start : start + size].to(self._dtype)
+            if pieces is not None:
+                places = _differences(old.to(self._dtype).view(torch.int16), new.view(torch.int16))
+                room -= len(places)
+            if pieces is None or room < 0:
+                pieces = None
+                old.copy_(new)
+                continue
+            values = new.index_select(0, places)
+            old.index_copy_(0, places, values.to(old.dtype))
+            indices = (places + (first_index + start)).to(torch.int32)  # which wraps to the right unsigned bits
+            pieces.append((indices.to("cpu", non_blocking=True), values.view(torch.int16).to("cpu", non_blocking=True)))
+        return pieces
+
+    def _join(self, name: str, shares: Sequence[Patch | None]) -> Patch | None:
+        patches = [patch for patch in shares if patch]
+        changed = sum(len(patch.indices) for patch in patches)
+        if len(patches) < len(shares) or changed > max_patch_size(self._masters[name].numel(), 2):
+            return None
+        if len(patches) == 1:
+            return patches[0]
+        indices = np.concatenate([patch.indices for patch in patches])
+        return Patch(indices, np.concatenate([patch.values for patch in patches]))
+
+
+def _differences(old: Tensor, new: Tensor) -> Tensor:
+    if old.is_cpu:  # where NumPy takes a quarter of torch's time
+        return torch.from_numpy(differences(old.numpy(), new.numpy()))
+    return _differences_on_device(old, new)
+
+
+def _differences_on_device(old: Tensor, new: Tensor) -> Tensor:
+    return (old != new).nonzero()[:, 0]
+
+
+def _as_patch(pieces: _Pieces | None) -> Patch | None:
+    if pieces is None:
+        return None
+    indices = [np.empty(0, np.int32), *(indices.numpy() for indices, _ in pieces)]
+    values = [np.empty(0, np.int16), *(bits.numpy() for _, bits in pieces)]
+    return Patch(np.concatenate(indices).view(np.uint32), np.concatenate(values).view(np.uint16))

@@ -1,0 +1,46 @@
+"""What a learner is told. Every rank gets a copy."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from tokenwire.core import LoraConfig
+from tokenwire.learner.losses import Loss
+from tokenwire.models._device import has_bfloat16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam:
+    """AdamW's constants, and the norm that the gradient is clipped to."""
+
+    beta1: float
+    beta2: float
+    weight_decay: float
+    max_grad_norm: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What is learned, and how. Whatever is `auto` follows from the model and the device."""
+
+    loss: Loss
+    adam: Adam
+    served: str = "F32"
+    """The dtype that the policy samples in, by safetensors' name."""
+    lora: LoraConfig | None = None
+    seed: int = 0
+    """The seed of an adapter's first values."""
+    max_mismatch: float | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    pass_tokens: int | Literal["auto"] = "auto"
+    recompute: bool | Literal["auto"] = "auto"
+    """Whether a pass keeps only each layer's input, and runs the layer again for the backward pass."""
+    fast_kernels: bool | Literal["auto"] = "auto"
+    """Whether to try the kernels that are made for a GPU."""
+
+    def computed_dtype(self, device: torch.device) -> str:
+        """The dtype of the forward and backward passes, by safetensors' name."""
+        if self.dtype != "auto":
+            return {"float32": "F32", "bfloat16": "BF16"}[self.dtype]
+        return "BF16" if self.served == "BF16" and has_bfloat16(device) else "F32"
