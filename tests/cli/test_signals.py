@@ -32,6 +32,15 @@ async def sending():
     writer.write(b"weights")
     await asyncio.sleep(30)
 
+async def hanging_up():
+    try:
+        signal.raise_signal(signal.SIGHUP)
+        await asyncio.sleep(30)
+    finally:
+        signal.raise_signal(signal.SIGHUP)
+        signal.raise_signal(signal.SIGTERM)
+        print("saved")
+
 async def work():
     try:
         await globals()[sys.argv[1]]()
@@ -49,3 +58,9 @@ def test_ctrl_c_ends_the_work_quietly(activity):
     command = [sys.executable, "-c", PROGRAM, activity, _blocking.__file__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (130, "cleaned up\n", "")
+
+
+def test_second_hangup_does_not_cut_the_clean_up_short():
+    command = [sys.executable, "-c", PROGRAM, "hanging_up", _blocking.__file__]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (129, "saved\ncleaned up\n")

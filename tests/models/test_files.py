@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 from huggingface_hub.utils import enable_progress_bars
 
 from tests.support import SMOLLM2
+from tokenwire.core import InputError
 from tokenwire.models import _files
 
 
@@ -23,3 +26,10 @@ def test_download_shows_its_progress_once_it_takes_a_while(capsys, monkeypatch, 
         bar.update()
         bar.set_description("Downloading")
     assert ("1/2" in capsys.readouterr().err) == shown
+
+
+def test_adapters_folder_is_no_model_even_beside_whole_weights(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "adapter")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="holds a LoRA adapter"):
+        _files.fetch(str(folder), weights=True)

@@ -93,9 +93,9 @@ def test_null_and_nan_are_not_shown_as_zero(words, folder):
     assert [chart.series[0].points for chart in health_charts(read_runs([path]))] == [[(2, 0.1, 0)]]
 
 
-def test_held_out_score_says_how_many_prompts_it_leaves_out(words, folder):
-    scores = [{"step": 0, "env": "e", "reward": 1, "stderr": 0, "n": 2, "dropped": 94}]
-    assert "2 prompts and 94 dropped, before training" in words(folder(eval=scores))
+def test_held_out_score_says_how_many_prompts_were_dropped(words, folder):
+    scores = [{"step": 0, "env": "e", "reward": 0.02, "stderr": 0, "n": 96, "dropped": 94, "dropped_reward": 0}]
+    assert "96 prompts, of which 94 dropped count as 0" in words(folder(eval=scores))
 
 
 def test_error_of_the_training_reward_is_over_groups_and_leaves_out_what_was_dropped(folder):
@@ -198,3 +198,15 @@ def test_wrong_paths_are_refused_and_nothing_is_overwritten(folder, tmp_path):
             write_report(folders, out)
     assert write_report([path], tmp_path) == tmp_path / "report.html"
     assert write_report([path], tmp_path / "new/page.html").is_file()
+
+
+def test_only_scores_over_all_of_the_same_tasks_are_compared(folder, words):
+    def score(number, reward, **more):
+        return {"step": number, "env": "e", "reward": reward, "stderr": 0.0, "n": 10, **more}
+
+    survivors = folder("old", eval=[score(0, 0.25), score(5, 1.0, dropped=90)])
+    assert "left out 90 dropped prompts, so it is compared with no other" in words(survivors)
+    assert "→" not in words(survivors)
+    one, same, other = (folder(name, eval=[score(0, 0.5, tasks=name[0])]) for name in ("a1", "a2", "b"))
+    assert "cannot be compared" not in words(one, same)
+    assert "These runs hold out different tasks of e" in words(one, other)

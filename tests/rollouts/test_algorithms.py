@@ -140,11 +140,11 @@ def test_length_penalty_warns_once_when_it_turns_into_a_bonus(caplog):
     assert "turns length_penalty into a bonus" in warning
 
 
-def test_episode_agent_that_never_appears_is_warned_of(caplog):
+def test_episode_agent_that_never_appears_stops_the_run():
     algorithm = build(type="hierarchical_grpo", episode_agents=["slover"])
-    for _ in range(40):
-        algorithm.score_group([trace(1.0, agent="solver")])
-    assert caplog.messages == ["warning: episode_agents names slover, but the agents of e so far are solver."]
+    with pytest.raises(TrainingError, match="names slover, but in 32 groups the agents of e were solver"):
+        for _ in range(40):
+            algorithm.score_group([trace(1.0, agent="solver")])
 
 
 async def test_echo_filter_removes_tokens_and_cannot_add_any(tmp_path):

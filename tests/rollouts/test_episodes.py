@@ -251,7 +251,7 @@ async def test_failed_service_stops_the_run_even_if_the_environment_swallows_it(
         await first_group(render_url, down, env=playing(careless))
 
 
-@pytest.mark.parametrize(("good_steps", "steps", "stops_at"), [(0, 100, 8), (0, 3, 3), (1, 100, 65)])
+@pytest.mark.parametrize(("good_steps", "steps", "stops_at"), [(0, 100, 8), (0, 3, 3), (1, 100, 8)])
 async def test_environment_that_keeps_failing_stops_the_run_with_its_traceback(render_url, good_steps, steps, stops_at):
     async def score(attempts):
         if attempts.step > good_steps:
@@ -260,7 +260,7 @@ async def test_environment_that_keeps_failing_stops_the_run_with_its_traceback(r
     env, seen = playing(two_turns, [Task(prompt=HELLO.prompt, origin="row 7")], score), []
     async with collecting(render_url, lambda *_: "Anna", f"steps={steps}", env=env) as (collector, _):
         with pytest.raises(
-            TrainingError, match=r'(?s)has failed \(reward \d+\).*row 7.*raise ZeroDivisionError\("oh"\)'
+            TrainingError, match=r'(?s)(has failed|were dropped) \(reward \d+\).*row 7.*raise ZeroDivisionError\("oh"\)'
         ):
             async for batch in collector.batches():
                 seen.append(batch.step)

@@ -54,7 +54,7 @@ def in_a_line(folder, name, rows):
 
 POINTS = [
     lambda: after(Optimizer, "descend", 1),  # before any checkpoint
-    lambda: after(_checkpoints, "_checksum", 2),  # the second checkpoint has its tensors, and no state
+    lambda: after(_checkpoints, "file_checksum", 2),  # the second checkpoint has its tensors, and no state
     lambda: in_a_push(3),
     lambda: setattr(RunFolder, "append", in_a_line),
     lambda: after(Path, "rename", 2, lambda path, _: path.name == "partial"),  # before an older one is deleted

@@ -12,6 +12,7 @@ from tests.support import read_rows, save_model, serving, tiny_module, weights_o
 from tokenwire.core import InputError, MismatchError, NoSignalError
 from tokenwire.learner import Learner, _passes
 from tokenwire.models._causal import CausalModel
+from tokenwire.rollouts._trace import Failure
 from tokenwire.rollouts.environments._reverse import Reverse
 from tokenwire.services import embedded
 from tokenwire.services.embedded import _sampling
@@ -195,3 +196,21 @@ async def test_out_of_memory_in_a_step_costs_no_step_and_leaves_a_warning(run, u
     (warning,) = [row for row in read_rows(out / "warnings.jsonl") if row["kind"] == "memory"]
     assert (warning["step"], "and goes on with passes of" in warning["message"]) == (1, True)
     assert (weights_of(out / "model") - weights_of(unbroken / "model")).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"), [("loss.adv_tau=0.0", "every gradient was 0"), ("optim.lr=1e-30", "lost to rounding")]
+)
+async def test_run_that_cannot_change_the_weights_stops(run, undecided, setting, message):
+    with pytest.raises(NoSignalError, match=f"Nothing has been learned in 4 steps.*{message}"):
+        await run(undecided, *SMALL, setting)
+
+
+async def test_error_in_a_tool_is_shown_once_with_its_traceback(run, undecided, monkeypatch):
+    async def with_an_error(self, task, episode, play=Reverse.play):
+        await play(self, task, episode)
+        episode.traces[0].tool_errors.append(Failure("add KeyError mine.py:3", "add: KeyError\nTraceback"))
+
+    monkeypatch.setattr(Reverse, "play", with_an_error)
+    (warning,) = [row for row in read_rows(await run(undecided, *SMALL) / "warnings.jsonl") if row["kind"] == "tool"]
+    assert warning["message"].endswith("add: KeyError\n  | Traceback")

@@ -103,6 +103,11 @@ class PolicyPool:
         return [replica for replica in self._replicas if replica.alive]
 
     @property
+    def digest(self) -> str | None:
+        """That of the weights last published."""
+        return self._snapshot.digest
+
+    @property
     def in_sync(self) -> list[Replica]:
         return [replica for replica in self.alive if replica.version and replica.version == self._version]
 

@@ -1,8 +1,11 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
+import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
+
+import xxhash
 
 
 def replace_file(path: Path, text: str, *, suffix: str = "partial") -> None:
@@ -24,3 +27,9 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def file_checksum(path: Path) -> str:
+    """XXH3-128 of its bytes, in hex."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

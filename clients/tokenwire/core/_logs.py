@@ -48,7 +48,8 @@ def say(text: str, fields: Mapping[str, object] | None = None, *, file: TextIO |
     if json_logs():
         log.log(logging.getLevelNamesMapping()[level_of(text).upper()], "%s", text, extra={"fields": fields or {}})
     else:
-        print(text, file=file, flush=True)
+        with suppress(OSError):  # a closed pipe or terminal ends no run
+            print(text, file=file, flush=True)
 
 
 class _JsonFormatter(logging.Formatter):

@@ -13,6 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokenwire.core import InputError
+from tokenwire.core._files import file_checksum
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -45,6 +46,11 @@ class _LateBar(tqdm):
 
 def fetch(model: str, *, weights: bool) -> Path:
     """The folder of `model`, downloaded if that is a hub name."""
+    if (Path(model) / "adapter_config.json").is_file() and weights:
+        raise InputError(
+            f"{model} holds a LoRA adapter, which would be loaded frozen and train nothing. Name a model that has it "
+            "merged in, such as a run's model/."
+        )
     if Path(model).is_dir():
         return Path(model)
     patterns = [*TOKENIZER_FILES, *_CONFIG_FILES, *(_WEIGHT_FILES if weights else ())]
@@ -77,6 +83,13 @@ def tokenizer_fingerprint(folder: Path) -> str:
     if not path.is_file():
         raise InputError(f"{folder} has no tokenizer.json. Save the model's fast tokenizer there.")
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def model_fingerprint(folder: Path) -> str:
+    """A hash of all that decides what the model computes: its weights, its config, its tokenizer and its template."""
+    weights = sorted({stored.path for stored in _stored_tensors(folder).values()})
+    paths = [*weights, *(path for name in ("config.json", "tokenizer.json") if (path := folder / name).is_file())]
+    return xxhash.xxh3_128_hexdigest("".join([*map(file_checksum, paths), chat_template(folder) or ""]).encode())
 
 
 def chat_template(folder: Path) -> str | None:

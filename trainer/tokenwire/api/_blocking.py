@@ -51,7 +51,10 @@ def _loop_is_running() -> bool:
 
 @contextmanager
 def _interruption_deferred(cancel: Callable[[], object]) -> Iterator[None]:
-    """Only a second signal raises on the spot, since that can land in the middle of asyncio's own bookkeeping."""
+    """Only a further Ctrl-C raises on the spot, since that can land in the middle of asyncio's own bookkeeping.
+
+    The other signals often come twice for one cause, as when both a terminal and its shell say that it has closed.
+    """
     signals = _SIGNALS if threading.current_thread() is threading.main_thread() else []
     handlers = {number: handler for number in signals if callable(handler := signal.getsignal(number))}
     raised: list[BaseException] = []
@@ -60,10 +63,11 @@ def _interruption_deferred(cancel: Callable[[], object]) -> Iterator[None]:
         try:
             handlers[number](number, frame)
         except BaseException as error:
-            if raised:
+            if not raised:
+                raised.append(error)
+                cancel()
+            elif number == signal.SIGINT:
                 raise
-            raised.append(error)
-            cancel()
 
     try:
         for number in handlers:

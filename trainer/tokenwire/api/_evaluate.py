@@ -18,7 +18,7 @@ from tokenwire.rollouts._evaluation import score_held_out
 from tokenwire.rollouts._lengths import check_lengths
 from tokenwire.rollouts._results import Evaluation
 from tokenwire.rollouts._source import Source
-from tokenwire.rollouts._summary import as_row, drop_line, score_lines
+from tokenwire.rollouts._summary import as_row, drop_line, score_lines, tool_error_line
 
 if TYPE_CHECKING:
     from tokenwire.trainer._connect import Addresses
@@ -28,7 +28,10 @@ _UNTOUCHED = {"default", "unknown"}  # what a server stamps until it takes a pus
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """Of `model` on `n` held-out tasks of one environment, not counting the `dropped`. It prints as a summary."""
+    """Of `model` on `n` held-out tasks of one environment, of which the `dropped` count as `dropped_reward`.
+
+    It prints as a summary.
+    """
 
     model: str
     env: str
@@ -37,7 +40,9 @@ class Score:
     n: int
     baseline: float | None
     dropped: int
+    dropped_reward: float | None
     metrics: dict[str, float]
+    tasks: str
     traces: list[Trace] = field(repr=False, compare=False)
     _summary: str = field(repr=False, compare=False)
 
@@ -104,6 +109,9 @@ def _score(model: str, evaluation: Evaluation, versions: set[str]) -> Score:
         )
     for trace in {trace.failure.cause: trace for trace in reversed(evaluation.traces) if trace.failure}.values():
         say(f"warning: {drop_line(trace)}")
+    tool_errors = {error.cause: (trace, error) for trace in evaluation.traces for error in trace.tool_errors}
+    for trace, error in tool_errors.values():
+        say(f"warning: {tool_error_line(trace, error)}")
     figures = {key: value for key, value in as_row(evaluation).items() if key != "step"}
     summary = "\n".join(score_lines(evaluation, f"with {model}"))
     return Score(model=model, **figures, traces=evaluation.traces, _summary=summary)

@@ -178,7 +178,9 @@ def _progress_on_stderr() -> AbstractContextManager[object]:
 
 def _start_logs() -> None:
     from tokenwire.core._logs import start_logs
+    from tokenwire.core._output import forgive_lost_output
 
+    forgive_lost_output()
     start_logs("trainer", sys.stdout)
 
 

@@ -25,9 +25,11 @@ class Disturbance:
         master_of = {id(parameter): masters[name] for name, parameter in model.trained().items()}
         layers = [layer for layer in model.module.modules() if hasattr(layer, "lora_B")]
         self._adapters = [(master_of[id(layer.lora_B["default"].weight)], layer.base_layer.weight) for layer in layers]
+        self.is_on = False
         self._saved: list[Tensor] = []
 
     def toggle(self) -> None:
+        self.is_on = not self.is_on
         if self._lora is None:
             for matrix in self._matrices:
                 local(matrix)[_COLUMNS].neg_()

@@ -116,6 +116,11 @@ class Learner:
             notes.append(f"it runs one sequence at a time, because {self._forward.traits.no_tree_reason}")
         return notes
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether the weights and the optimizer are those of a finished step, whatever has failed since."""
+        return not (self._served.are_half_changed or self._disturbance.is_on)
+
     def take_setbacks(self) -> list[Setback]:
         """What it has overcome since this was last asked."""
         setbacks = self._passes.setbacks

@@ -37,6 +37,8 @@ class ServedWeights:
         held_exactly = all(parameter.dtype in (dtype, torch.float32) for parameter in parameters.values())
         self._finds_changes = dtype.itemsize == 2 and held_exactly
         self.revision = Revision(secrets.token_hex(), None, {})
+        self.are_half_changed = False
+        """It stays set once a change has failed half way."""
         self._round_all()
 
     def whole(self, name: str) -> Tensor:
@@ -45,6 +47,13 @@ class ServedWeights:
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Goes around whatever changes the masters. Afterwards the model's parameters follow them."""
+        self.are_half_changed = True
+        with self._tracking():
+            yield
+        self.are_half_changed = False
+
+    @contextmanager
+    def _tracking(self) -> Iterator[None]:
         parent = self.revision.name
         self.revision = Revision(secrets.token_hex(), None, {})
         if not self._finds_changes:

@@ -62,15 +62,15 @@ def _read(source: RecipeSource) -> dict[str, Any]:
     if isinstance(source, Recipe):
         return source.model_dump(mode="json")
     if builtin := BUILTINS.get(name_of(source)):
-        return _parse(builtin)
+        return parse_file(builtin)
     data, base = (
-        (_plain(source), Path()) if isinstance(source, Mapping) else (_parse(Path(source)), Path(source).parent)
+        (_plain(source), Path()) if isinstance(source, Mapping) else (parse_file(Path(source)), Path(source).parent)
     )
     anchor(data, base)
     return data
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def parse_file(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
     except FileNotFoundError:

@@ -32,6 +32,7 @@ class CheckpointConfig(StrictModel):
     """With `every` 0, one is written only when the run is stopped. With `keep` 0, none ever is."""
 
     every: int = Field(default=50, ge=0)
+    every_minutes: float = Field(default=15.0, gt=0)
     keep: int = Field(default=2, ge=0)
 
 

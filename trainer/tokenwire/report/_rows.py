@@ -55,6 +55,13 @@ class Score(Row):
     n: int = 0
     baseline: Number = None
     dropped: int = 0
+    dropped_reward: Number = None
+    tasks: str | None = None
+
+    @property
+    def leaves_tasks_out(self) -> bool:
+        """Whether it is the score of only those tasks that were not dropped."""
+        return bool(self.dropped) and self.dropped_reward is None
 
 
 class Teacher(Row):

@@ -37,7 +37,9 @@ class Run:
         return list(dict.fromkeys(table["type"] for table in tables if "type" in table))
 
     def held_out(self, env: str) -> list[Score]:
-        return [score for score in self.scores if score.env == env and score.reward is not None]
+        """The scores that are over all of the environment's tasks."""
+        scores = (score for score in self.scores if score.env == env)
+        return [score for score in scores if score.reward is not None and not score.leaves_tasks_out]
 
     def _read_recipe(self, path: Path) -> dict[str, Any]:
         try:

@@ -121,6 +121,9 @@ class Collector:
     async def _groups(self, slots: range, step: int, allowed: range) -> list[Group]:
         models = self.at(allowed.start)
         played = await gather(self._play(slot, step, models) for slot in slots)
+        for source, traces in played:
+            if usable := [trace for trace in traces if trace.usable]:
+                source.algorithm.check_group(usable)
         # In the order of the slots, whichever ended first, because an algorithm may keep state.
         advantages = [source.algorithm.score_group(traces) for source, traces in played]
         return await gather(

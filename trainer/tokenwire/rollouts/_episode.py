@@ -134,6 +134,7 @@ class Episode:
             by_policy=voice.by_policy,
             temperature=voice.params.temperature,
             tools=toolbox.specs or None,
+            tool_errors=toolbox.errors,
         )
         self.traces.append(trace)
         return Agent(trace, len(self.traces) - 1, toolbox, self._sampler, self._clock)

@@ -42,8 +42,15 @@ async def score_held_out(sources: Sequence[Source], models: Models, step: int, s
         if tasks := source.environment.eval_tasks:
             voice = await source.voice(models, "policy", greedy=True)
             episodes = await gather(attempt(source, task, voice, index) for index, task in enumerate(tasks))
-            evaluation = Evaluation(step, source.name, episodes, source.environment.baseline)
-            if evaluation.dropped == len(tasks):
+            evaluation = Evaluation(
+                step=step,
+                env=source.name,
+                episodes=episodes,
+                baseline=source.environment.baseline,
+                failure_reward=source.failure_reward,
+                tasks=source.held_out_fingerprint,
+            )
+            if not any(trace.usable for trace in evaluation.traces):
                 raise all_failed("the held-out tasks", evaluation.traces)
             evaluations.append(evaluation)
     return evaluations

@@ -38,6 +38,8 @@ async def play(
         trace.group_id = group_id
         if trace.failure:
             trace.reward, trace.metrics = None, {}
+        elif trace.reward is not None:
+            source.rewards_seen.note(trace.reward)
     return traces
 
 

@@ -61,24 +61,53 @@ class Batch:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One episode for each task. Its score is the mean reward of its trainable agents."""
+    """One episode for each task. Its score is the mean reward of its trainable agents.
+
+    An agent that failed, or got no reward where others did, counts as `failure_reward`. If that is None there is no
+    score, since leaving the agent out could raise it. `tasks` is the fingerprint of the tasks.
+    """
 
     step: int
     env: str
     episodes: list[list[Trace]]
     baseline: Baseline | None
+    failure_reward: float | None
+    tasks: str
 
     @property
     def traces(self) -> list[Trace]:
         return [trace for episode in self.episodes for trace in episode]
 
     @property
+    def has_rewards(self) -> bool:
+        return mean_reward(self.traces) is not None
+
+    @property
     def scores(self) -> list[float]:
-        return [score for episode in self.episodes if (score := mean_reward(episode)) is not None]
+        """One for each task, or none at all."""
+        if not self.has_rewards:
+            return []
+        scores = []
+        for episode in self.episodes:
+            given = [trace.reward for trace in episode if trace.trainable] or [None]
+            rewards = [self.failure_reward if reward is None else reward for reward in given]
+            if None in rewards:
+                return []
+            scores.append(fmean(reward for reward in rewards if reward is not None))
+        return scores
 
     @property
     def dropped(self) -> int:
-        return sum(not any(trace.usable for trace in episode) for episode in self.episodes)
+        """The episodes in which anything failed, or lacks the reward that others have."""
+        needs_reward = self.has_rewards
+        return sum(
+            any(trace.failure or (needs_reward and trace.trainable and trace.reward is None) for trace in episode)
+            for episode in self.episodes
+        )
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return mean_metrics(self.traces, failures=sum(bool(trace.failure) for trace in self.traces if trace.trainable))
 
     @property
     def reward(self) -> float | None:
@@ -106,8 +135,11 @@ def mean_reward(traces: Iterable[Trace]) -> float | None:
     return fmean(rewards) if rewards else None
 
 
-def mean_metrics(traces: Iterable[Trace]) -> dict[str, float]:
-    """Each over the traces that have it. Agents of several names also get a reward each."""
+def mean_metrics(traces: Iterable[Trace], failures: int = 0) -> dict[str, float]:
+    """Each over the traces that have it, and so many `failures` at its lowest value or 0.
+
+    Agents of several names also get a reward each.
+    """
     values, usable = defaultdict(list), [trace for trace in traces if trace.usable]
     several = len({trace.agent for trace in usable}) > 1
     for trace in usable:
@@ -115,4 +147,4 @@ def mean_metrics(traces: Iterable[Trace]) -> dict[str, float]:
             values[name].append(value)
         if several and trace.reward is not None:
             values[f"reward/{trace.agent}"].append(trace.reward)
-    return {name: fmean(each) for name, each in values.items()}
+    return {name: fmean([*each, *[min(0, *each)] * failures]) for name, each in values.items()}

@@ -1,7 +1,8 @@
 """Stops a run that has nothing to learn from."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenwire.core import NoSignalError, TrainingError
 from tokenwire.rollouts._results import Batch, Group
@@ -9,7 +10,7 @@ from tokenwire.rollouts._trace import Trace
 
 _FLAT_STEPS = 10
 _FAILED_GROUPS_AT_FIRST = 8
-_FAILED_GROUPS_LATER = 64
+_STEPS_JUDGED = 8
 
 
 class SignalWatch:
@@ -37,32 +38,60 @@ class SignalWatch:
 
 
 class FailureWatch:
-    """Bounds the drops: an environment may not lose one whole group after another."""
+    """Bounds the drops. What is left where most rollouts fail is not the task that was set."""
 
     def __init__(self, steps: int, worked: Sequence[str] = ()) -> None:
         self._steps = steps
         self.worked = set(worked)
-        self._lost: dict[str, list[list[Trace]]] = {}
+        self._lost_at_first: dict[str, list[Group]] = {}
+        self._recent: dict[str, deque[_Drops]] = {}
 
     def observe(self, step: int, groups: Sequence[Group]) -> None:
-        for group in groups:
-            if group.failed:
-                self._lost.setdefault(group.env, []).append(group.traces)
-            else:
-                self.worked.add(group.env)
-                self._lost.pop(group.env, None)
-        for env, lost in self._lost.items():
-            at_first = 1 if step == self._steps else _FAILED_GROUPS_AT_FIRST
-            if len(lost) >= (_FAILED_GROUPS_LATER if env in self.worked else at_first):
-                raise all_failed(f"the last {len(lost)} groups", [trace for traces in lost for trace in traces])
+        is_last = step == self._steps
+        self.worked.update(group.env for group in groups if not group.failed)
+        for env in dict.fromkeys(group.env for group in groups):
+            own = [group for group in groups if group.env == env]
+            recent = self._recent.setdefault(env, deque(maxlen=_STEPS_JUDGED))
+            recent.append(_Drops.of([trace for group in own for trace in group.traces]))
+            if env not in self.worked:
+                self._lost_at_first.setdefault(env, []).extend(own)
+        for env, recent in self._recent.items():
+            if env not in self.worked:
+                lost = self._lost_at_first[env]
+                if is_last or len(lost) >= _FAILED_GROUPS_AT_FIRST:
+                    raise all_failed(
+                        f"the last {len(lost)} groups", [trace for group in lost for trace in group.traces]
+                    )
+            elif is_last or len(recent) == _STEPS_JUDGED:
+                _check_most_are_kept(recent)
+
+
+class _Drops(NamedTuple):
+    """One step's rollouts of one environment."""
+
+    failed: list[Trace]
+    rollouts: int
+
+    @classmethod
+    def of(cls, traces: Sequence[Trace]) -> "_Drops":
+        return cls([trace for trace in traces if trace.failure], len(traces))
+
+
+def _check_most_are_kept(steps: Sequence[_Drops]) -> None:
+    failed = [trace for drops in steps for trace in drops.failed]
+    rollouts = sum(drops.rollouts for drops in steps)
+    if 2 * len(failed) > rollouts:
+        raise _dropped_error(f"{len(failed)} of the last {rollouts} rollouts were dropped", failed)
 
 
 def all_failed(what: str, traces: Sequence[Trace]) -> TrainingError:
+    return _dropped_error(f"every rollout of {what} has failed", traces)
+
+
+def _dropped_error(summary: str, traces: Sequence[Trace]) -> TrainingError:
     failures = [(trace, trace.failure) for trace in traces if trace.failure]
     causes = Counter(failure.cause for _, failure in failures)
     trace, failure = next(pair for pair in reversed(failures) if pair[1].cause == causes.most_common(1)[0][0])
     counts = ", ".join(f"{cause} {count}" for cause, count in causes.most_common())
     where = f", at {trace.task.origin}" if trace.task.origin else ""
-    return TrainingError(
-        f"{trace.env}: every rollout of {what} has failed ({counts}). The last{where}:\n{failure.detail}"
-    )
+    return TrainingError(f"{trace.env}: {summary} ({counts}). The last{where}:\n{failure.detail}")

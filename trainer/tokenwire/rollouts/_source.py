@@ -1,9 +1,13 @@
 """An environment with the algorithm that learns from it, and how it is sampled."""
 
 import json
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
-from typing import Self
+from numbers import Number
+from typing import Any, Self
 
 import xxhash
 
@@ -24,6 +28,37 @@ def is_replayed(algo: AlgorithmConfig, sampling: SamplingConfig) -> bool:
     return sampling.cuts and algo.rollout_model == "policy"
 
 
+def tasks_fingerprint(tasks: Iterable[Task]) -> str:
+    """A hash of the tasks in their order: their prompts, their answers and whatever else a reward may read."""
+    digest = xxhash.xxh3_64()
+    for task in tasks:
+        digest.update(json.dumps(_comparable([task.prompt, task.answer, task.info])).encode())
+    return digest.hexdigest()
+
+
+def _comparable(value: Any) -> Any:
+    """JSON values that are the same in every process. An object counts by its type: its text may be an address."""
+    if isinstance(value, Mapping):
+        return sorted(([str(key), _comparable(inner)] for key, inner in value.items()), key=lambda pair: pair[0])
+    if isinstance(value, list | tuple):
+        return list(map(_comparable, value))
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return str(value) if isinstance(value, Number | date | bytes) else type(value).__name__
+
+
+@dataclass
+class RewardRange:
+    """The lowest and the highest reward that an environment has given."""
+
+    lowest: float = math.inf
+    highest: float = -math.inf
+
+    def note(self, reward: float) -> None:
+        self.lowest = min(self.lowest, reward)
+        self.highest = max(self.highest, reward)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Source:
     name: str
@@ -33,6 +68,7 @@ class Source:
     sampling: SamplingConfig
     group_size: int
     timeout: float
+    rewards_seen: RewardRange = field(default_factory=RewardRange, compare=False)
 
     @classmethod
     def build(cls, env: EnvironmentConfig, algo: AlgorithmConfig, sampling: SamplingConfig, group_size: int) -> Self:
@@ -68,9 +104,23 @@ class Source:
             digest.update(json.dumps(task.prompt, sort_keys=True, default=str).encode())
         return digest.hexdigest()
 
+    @cached_property
+    def held_out_fingerprint(self) -> str:
+        return tasks_fingerprint(self.environment.eval_tasks)
+
     @property
     def replays(self) -> bool:
         return is_replayed(self.algo, self.sampling)
+
+    @property
+    def failure_reward(self) -> float | None:
+        """What a held-out episode counts as if it fails: the worst reward that is known, and at most 0.
+
+        It is None while no better reward is known than that, since a failure might then pass for a success.
+        """
+        worst = min(0.0, self.environment.worst_reward or 0.0, self.rewards_seen.lowest)
+        best = self.rewards_seen.highest if self.environment.best_reward is None else self.environment.best_reward
+        return worst if worst < best else None
 
     @property
     def params(self) -> SamplingParams:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tokenwire.rollouts._results import Evaluation, mean_metrics
-from tokenwire.rollouts._trace import Trace
+from tokenwire.rollouts._results import Evaluation
+from tokenwire.rollouts._trace import Failure, Trace
 
 _SAMPLES_SHOWN = 3
 
@@ -14,24 +14,31 @@ def as_row(evaluation: Evaluation) -> dict[str, Any]:
         "env": evaluation.env,
         "reward": evaluation.reward,
         "stderr": evaluation.stderr,
-        "n": len(evaluation.episodes) - evaluation.dropped,
+        "n": len(evaluation.episodes),
         "baseline": evaluation.baseline.reward if evaluation.baseline else None,
         "dropped": evaluation.dropped,
-        "metrics": mean_metrics(evaluation.traces),
+        "dropped_reward": evaluation.failure_reward if evaluation.dropped else None,
+        "metrics": evaluation.metrics,
+        "tasks": evaluation.tasks,
     }
 
 
 def score_lines(evaluation: Evaluation, when: str, before: float | None = None) -> list[str]:
     """The score, after `before` if that is given, and then a few of the replies."""
     reward, baseline = evaluation.reward, evaluation.baseline
-    if reward is None:
+    if reward is None and evaluation.has_rewards:
+        headline = (
+            f"held-out {evaluation.env} {when} has no score: {evaluation.dropped} of {len(evaluation.episodes)} "
+            "prompts were dropped, and no reward so far shows what a failure should count as"
+        )
+    elif reward is None:
         headline = f"held-out {evaluation.env} {when}, with no reward:"
     else:
         notes = [
             "1 prompt" if len(evaluation.scores) == 1 else f"{len(evaluation.scores)} prompts",
-            f"{evaluation.dropped} more were dropped" if evaluation.dropped else "",
+            f"{evaluation.dropped} dropped, which count as {evaluation.failure_reward:g}" if evaluation.dropped else "",
             f"baseline {baseline.reward:.2f}, {baseline.name}" if baseline else "",
-            ", ".join(f"{name} {value:.2f}" for name, value in mean_metrics(evaluation.traces).items()),
+            ", ".join(f"{name} {value:.2f}" for name, value in evaluation.metrics.items()),
         ]
         score = ("" if before is None else f"{before:.2f} -> ") + f"{reward:.2f} +/- {evaluation.stderr:.2f}"
         headline = f"held-out {evaluation.env} {when}: {score} ({'; '.join(filter(None, notes))})"
@@ -56,6 +63,12 @@ def drop_line(trace: Trace) -> str:
     assert trace.failure
     where = f" at {trace.task.origin}" if trace.task.origin else ""
     return f"{trace.env} dropped a rollout{where}: " + "\n  | ".join(map(printable, trace.failure.detail.splitlines()))
+
+
+def tool_error_line(trace: Trace, error: Failure) -> str:
+    """Of an exception in one of the trace's tools, with its traceback on further lines."""
+    lines = "\n  | ".join(map(printable, error.detail.splitlines()))
+    return f"a tool of {trace.env} raised, and the model was told so. If that is a bug in the tool, mend it: {lines}"
 
 
 def printable(line: str, limit: int | None = 500) -> str:

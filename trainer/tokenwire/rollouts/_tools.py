@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, cast
@@ -14,6 +15,8 @@ from pydantic_core import to_json
 
 from tokenwire.core import InputError, Message, ParsedToolCall, Tool
 from tokenwire.core._validation import explain
+from tokenwire.rollouts._trace import Failure
+from tokenwire.rollouts._user_code import describe
 
 
 class _Untitled(GenerateJsonSchema):
@@ -25,6 +28,8 @@ class Toolbox:
     """A tool's schema comes from its signature and docstring. What goes wrong in a call is told to the model."""
 
     def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        self.errors: list[Failure] = []
+        """What the tools themselves have raised."""
         self._tools: dict[str, TypeAdapter[Any]] = {}
         self.specs: list[Tool] = []
         for function in functions:
@@ -56,9 +61,12 @@ class Toolbox:
         try:
             result = await _in_thread(lambda: tool.validate_python(call.arguments))  # which calls the function
             result = await result if inspect.isawaitable(result) else result
-        except ValidationError as error:
-            return f"Error: {explain(error.errors())}", False
         except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            if isinstance(error, ValidationError) and error.title == tool.validator.title:  # the model's arguments
+                return f"Error: {explain(error.errors())}", False
+            cause = f"{call.name} {type(error).__name__} {frames[-1].filename}:{frames[-1].lineno}"
+            self.errors.append(Failure(cause, f"{call.name}: {type(error).__name__}\n{describe(error)}"))
             return f"Error: {type(error).__name__}: {error}", False
         return result if isinstance(result, str) else to_json(result, fallback=str).decode(), True
 

@@ -76,6 +76,8 @@ class Trace:
     metrics: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
     failure: Failure | None = None
+    tool_errors: list[Failure] = field(default_factory=list)
+    """What its tools raised. The model was told, and the trace goes on. A `cause` names the tool and the line."""
 
     @property
     def usable(self) -> bool:

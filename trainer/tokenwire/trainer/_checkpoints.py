@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from pydantic import BaseModel, ValidationError
 
 from tokenwire.core import InputError, TrainingError
-from tokenwire.core._files import sync
+from tokenwire.core._files import file_checksum, sync
 from tokenwire.trainer._folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -29,6 +28,8 @@ class State(_Versioned):
     rollouts: dict[str, Any]
     logs: dict[str, int]
     files: dict[str, str]
+    unwritten: dict[str, str] = {}
+    """By log, the lines that could not be written to it."""
 
 
 class Checkpoints:
@@ -48,20 +49,35 @@ class Checkpoints:
         try:
             partial.mkdir(parents=True)
             updates = save(partial)
-            files = {path.name: _checksum(path) for path in sorted(partial.iterdir())}
+            files = {path.name: file_checksum(path) for path in sorted(partial.iterdir())}
             if len({name.partition("-model")[0] for name in files}) < ranks:
                 raise TrainingError(f"{partial} lacks the files of a rank. All ranks must share the run's folder.")
             logs = self._folder.log_sizes()
-            state = State(format=FORMAT, step=step, updates=updates, rollouts=dict(rollouts), logs=logs, files=files)
+            state = State(
+                format=FORMAT,
+                step=step,
+                updates=updates,
+                rollouts=dict(rollouts),
+                logs=logs,
+                files=files,
+                unwritten=self._folder.unwritten,
+            )
             (partial / "state.json").write_text(state.model_dump_json(indent=1) + "\n", encoding="utf-8")
             for path in (*partial.iterdir(), partial):
                 sync(path)
             partial.rename(self.path(step))
             sync(self._path)
-            for old in self._all()[keep:]:
-                shutil.rmtree(old.rename(partial))  # renamed first, so that half of one is never taken for one
+            self.keep_newest(keep)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def keep_newest(self, count: int = 1) -> None:
+        for old in self._all()[count:]:
+            # Renamed first, so that half of one is never taken for one.
+            shutil.rmtree(old.rename(self._path / "partial"))
+
+    def any(self) -> bool:
+        return bool(self._all())
 
     def latest(self) -> State | None:
         """The newest that is undamaged. Any newer ones are moved aside. If all are damaged, nothing is touched."""
@@ -94,18 +110,10 @@ def _read(path: Path) -> State | str:
         if (number := _Versioned.model_validate_json(text).format) > FORMAT:
             raise InputError(f"{path} has format {number}, and this tokenwire reads up to {FORMAT}. Upgrade it.")
         state = State.model_validate_json(text)
-        changed = [name for name, checksum in state.files.items() if _checksum(path / name) != checksum]
+        changed = [name for name, checksum in state.files.items() if file_checksum(path / name) != checksum]
     except OSError as error:
         return f"{Path(error.filename or path).name}: {error.strerror}"
     except ValidationError:
         return "state.json is not valid"
     changed += [each.name for each in path.glob("*.safetensors") if each.name not in state.files]
     return f"{changed[0]} is not as it was written" if changed else state
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -5,14 +5,15 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-from tokenwire.core import InputError
+from tokenwire.core import InputError, TrainingError
 from tokenwire.core._files import replace_file, sync
-from tokenwire.recipe import Recipe, load_recipe
+from tokenwire.recipe import Recipe
 from tokenwire.recipe._changes import check_resumable
 from tokenwire.recipe._run_file import FORMAT, read_run_file
 
@@ -25,6 +26,7 @@ class RunFolder:
 
     def __init__(self, path: Path, recipe: Recipe, *, resume: bool = False) -> None:
         self.path = path
+        self.unwritten: dict[str, str] = {}
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDONLY)
@@ -64,32 +66,69 @@ class RunFolder:
         self._run["finished_steps"] = steps
         replace_file(self.path / "run.json", json.dumps(self._run) + "\n")
 
+    @property
+    def fingerprints(self) -> dict[str, Any]:
+        """Of what the run was made from. It is empty until they have been taken."""
+        return dict(self._run.get("fingerprints", {}))
+
+    def write_fingerprints(self, fingerprints: Mapping[str, Any]) -> None:
+        self._run["fingerprints"] = fingerprints
+        self.mark_finished(self.finished_steps)
+
     def check_recipe(self, recipe: Recipe) -> None:
         """A run that failed before its first step has nothing that another recipe could spoil."""
-        if (self.path / "metrics.jsonl").exists():
-            check_resumable(load_recipe(self.path / "recipe.json"), recipe)
+        if (self.path / "metrics.jsonl").exists() or any(self.path.glob("checkpoints/step-*")):
+            check_resumable(self.path, recipe)
 
     def write_recipe(self, recipe: Recipe) -> None:
         replace_file(self.path / "recipe.json", recipe.model_dump_json(indent=2) + "\n")
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write("".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
+        """Rows that cannot be written wait in `unwritten`, and `check_logs` tells of it."""
+        text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        self.unwritten[name] = self.unwritten.get(name, "") + text.encode(errors="backslashreplace").decode()
+        with suppress(OSError):
+            self._flush(name)
+
+    def check_logs(self) -> None:
+        """Try again to write what waits, and raise if that fails."""
+        for name in list(self.unwritten):
+            try:
+                self._flush(name)
+            except OSError as error:
+                raise TrainingError(f"{self.path / name} cannot be written: {error.strerror}.") from None
 
     def read(self, name: str) -> list[dict[str, Any]]:
         path = self.path / name
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.is_file() else []
 
     def log_sizes(self) -> dict[str, int]:
         """Once the logs are on the disk."""
-        present = [self.path / name for name in _LOGS if (self.path / name).exists()]
+        present = [self.path / name for name in _LOGS if (self.path / name).is_file()]
         for path in present:
             sync(path)
         return {path.name: path.stat().st_size for path in present}
 
-    def trim_logs(self, sizes: Mapping[str, int]) -> None:
+    def restore_logs(self, sizes: Mapping[str, int], unwritten: Mapping[str, str]) -> None:
+        """Make the logs what they were meant to be at a checkpoint."""
         for name, size in self.log_sizes().items():
             os.truncate(self.path / name, min(size, sizes.get(name, 0)))
+        self.unwritten = {name: text for name, text in unwritten.items() if name in _LOGS}
+        self.check_logs()
+
+    def _flush(self, name: str) -> None:
+        """All of it or nothing, so that no line is torn."""
+        with (self.path / name).open("ab", buffering=0) as file:
+            size = file.tell()
+            rest = memoryview(self.unwritten[name].encode())
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                with suppress(OSError):
+                    file.truncate(size)
+                raise
+        del self.unwritten[name]
 
     def _open(self, recipe: Recipe, resume: bool) -> None:
         try:

@@ -6,22 +6,24 @@ from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenwire.clients import PolicyPool, Push
-from tokenwire.core import MismatchError, NoSignalError, TokenwireError
+from tokenwire.core import MismatchError, NoSignalError
 from tokenwire.core._logs import say
 from tokenwire.learner import Learner, Update
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._collector import Collector
 from tokenwire.rollouts._evaluation import compare, evaluate
 from tokenwire.rollouts._results import Batch
-from tokenwire.trainer._checkpoints import Checkpoints
 from tokenwire.trainer._export import export
 from tokenwire.trainer._folder import RunFolder
+from tokenwire.trainer._progress import ProgressWatch
 from tokenwire.trainer._readback import ReadBack
 from tokenwire.trainer._report import Reporter
+from tokenwire.trainer._saving import Saver
 from tokenwire.trainer._token_views import record_token_views
 
 
@@ -44,6 +46,10 @@ class Loop:
     # One thread for all updates: the allocator keeps each thread's activations in a heap of its own.
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "learner"), init=False)
 
+    def __post_init__(self) -> None:
+        self._saver = Saver(self.folder, self.recipe.checkpoint, self.learner)
+        self._progress = ProgressWatch(self.step, self.recipe.steps, self.policy.digest)
+
     async def run(self) -> None:
         async with self._saved_if_stopped(), aclosing(self.rollouts.batches(self.step, self.state)) as batches:
             await self._begin()
@@ -52,8 +58,10 @@ class Loop:
                 await record_token_views(self.folder, self.rollouts, batch)
                 if self._evaluation_is_due:  # before the checkpoint, which keeps only the logs that it has seen
                     self.report.evaluations(await evaluate(self.rollouts, self.step))
-                if self._at_multiple_of(self.recipe.checkpoint.every):
-                    await self._checkpoint()
+                self.folder.check_logs()
+                if self._saver.is_due(self.step):
+                    await self._saver.save(self.step, self.state)
+                    self.report.restart_clock()
                 await to_thread(self.learner.ranks.check_signals)
             await self._finish()
 
@@ -79,6 +87,7 @@ class Loop:
                 self.step, self.state = batch.step, batch.state
                 self.report.step(batch, update.result(), pushes)
                 self.report.setbacks(self.learner.take_setbacks())
+        self._progress.check(batch.step, update.result(), self.policy.digest)
 
     def _update(self, batch: Batch) -> Update:
         try:
@@ -97,43 +106,29 @@ class Loop:
 
     async def _finish(self) -> None:
         # First, so that a failed evaluation does not lose the model.
-        await to_thread(export, self.learner, self.recipe, self.files, self.folder.path)
+        write = partial(export, self.learner, self.recipe, self.files, self.folder.path)
+        await self._saver.export(self.step, self.state, write)
         evaluations = await evaluate(self.rollouts, self.step)
         if self.recipe.optim.schedule == "constant":  # such a run can be given more steps
-            await self._checkpoint()
+            await self._saver.save(self.step, self.state)
         self.report.evaluations(evaluations)
+        self.folder.check_logs()
         self.folder.mark_finished(self.step)
         say(f"the trained model is in {self.folder.path / 'model'}")
 
     @property
     def _evaluation_is_due(self) -> bool:
         """The last step's is left to `_finish`."""
-        return not self.step or (self._at_multiple_of(self.recipe.eval.every) and self.step < self.recipe.steps)
-
-    def _at_multiple_of(self, every: int) -> bool:
-        return every > 0 and self.step % every == 0
+        every = self.recipe.eval.every
+        return not self.step or (every > 0 and self.step % every == 0 and self.step < self.recipe.steps)
 
     @asynccontextmanager
     async def _saved_if_stopped(self) -> AsyncIterator[None]:
+        """Whatever ends the run. One that was told to stop does not wait for a full disk."""
         try:
             yield
-        except (asyncio.CancelledError, TokenwireError) as error:
-            if not isinstance(error, NoSignalError) and await self._checkpoint():
-                say(f"step {self.step} is saved. To go on, add --out {self.folder.path} --resume")
+        except NoSignalError:  # nothing has been learned
             raise
-
-    async def _checkpoint(self) -> bool:
-        """Whether this step has one now. A failure is no reason to give up the weights in memory."""
-        checkpoints, settings = Checkpoints(self.folder), self.recipe.checkpoint
-        if self.state is None or not settings.keep or checkpoints.path(self.step).exists():
-            return checkpoints.path(self.step).exists()
-        options = {"ranks": self.learner.ranks.size, "keep": settings.keep}
-        writing = asyncio.create_task(to_thread(checkpoints.write, self.step, self.state, self.learner.save, **options))
-        try:
-            await asyncio.shield(writing)
-        except (OSError, RuntimeError) as error:
-            say(f"warning: step {self.step} has no checkpoint: {error}")
-        finally:
-            await asyncio.wait([writing])
-            self.report.restart_clock()
-        return not writing.exception()
+        except BaseException as error:
+            await self._saver.save_before_ending(self.step, self.state, can_wait=isinstance(error, Exception))
+            raise

@@ -22,7 +22,7 @@ _REMINDER_STEPS = 100
 
 
 class Monitor:
-    """Make it with `monitoring`, and call `begin` once the logs are trimmed to the checkpoint."""
+    """Make it with `monitoring`, and call `begin` once the logs are those of the checkpoint."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, metrics: TrainerMetrics) -> None:
         self._recipe, self._folder, self._metrics = recipe, folder, metrics

@@ -8,7 +8,7 @@ from tokenwire.clients import Push
 from tokenwire.core._logs import say
 from tokenwire.learner import Setback, Update
 from tokenwire.rollouts._results import Batch, Comparison, Evaluation
-from tokenwire.rollouts._summary import as_row, drop_line, score_lines
+from tokenwire.rollouts._summary import as_row, drop_line, score_lines, tool_error_line
 from tokenwire.rollouts._trace import Trace
 from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._monitor import Monitor
@@ -18,7 +18,10 @@ from tokenwire.trainer._records import PHASES, Row, sample_row, step_row
 class Reporter:
     def __init__(self, folder: RunFolder, steps: int, monitor: Monitor) -> None:
         self._folder, self._steps, self._monitor = folder, steps, monitor
-        self._first_score = {row["env"]: row["reward"] for row in folder.read("eval.jsonl") if not row["step"]}
+        # By environment and the fingerprint of its tasks, so that a score is compared only with its like.
+        self._first_score = {
+            (row["env"], row.get("tasks")): row["reward"] for row in folder.read("eval.jsonl") if not row["step"]
+        }
         self._explained: set[tuple[str, str]] = set()
         self.restart_clock()
 
@@ -58,8 +61,9 @@ class Reporter:
             self._folder.append("samples.jsonl", (sample_row(each.step, "eval", trace) for trace in each.traces))
             self._explain_drops(each.traces)
             ends = {0: "before training", self._steps: "after training"}
-            before = self._first_score.get(each.env) if each.step else None
-            self._first_score.setdefault(each.env, each.reward)
+            before = self._first_score.get((each.env, each.tasks)) if each.step else None
+            if not each.step:
+                self._first_score[each.env, each.tasks] = each.reward
             headline, *replies = score_lines(each, ends.get(each.step, f"after step {each.step}"), before)
             say(headline, row)
             for line in replies if each.step in ends or each.reward is None else ():
@@ -82,11 +86,15 @@ class Reporter:
         self.restart_clock()
 
     def _explain_drops(self, traces: Iterable[Trace]) -> None:
-        """The first of each cause. The others are counted, and are in samples.jsonl."""
+        """The first of each cause, and of each error in a tool. The others are counted, and are in samples.jsonl."""
         for trace in traces:
             if trace.failure and (trace.env, trace.failure.cause) not in self._explained:
                 self._explained.add((trace.env, trace.failure.cause))
                 self._monitor.warn("dropped", drop_line(trace), trace.env)
+            for error in trace.tool_errors:
+                if (trace.env, error.cause) not in self._explained:
+                    self._explained.add((trace.env, error.cause))
+                    self._monitor.warn("tool", tool_error_line(trace, error), trace.env)
 
 
 def _step_line(row: Row, steps: int) -> str:

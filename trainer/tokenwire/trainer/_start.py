@@ -19,11 +19,13 @@ from tokenwire.rollouts._source import Source
 from tokenwire.rollouts._versions import Versions
 from tokenwire.trainer._checkpoints import Checkpoints, State
 from tokenwire.trainer._checks import Served, check_policy, check_render, check_sampling, served_by
+from tokenwire.trainer._fingerprints import Fingerprints
 from tokenwire.trainer._folder import RunFolder
 from tokenwire.trainer._loop import Loop
 from tokenwire.trainer._monitor import monitoring
 from tokenwire.trainer._readback import ReadBack
 from tokenwire.trainer._report import Reporter
+from tokenwire.trainer._saving import check_space
 from tokenwire.trainer._settings import learner_settings
 
 
@@ -49,6 +51,9 @@ async def train(
             rollouts = _collector(recipe, sources, models, Versions(folder.run_id))
             saved = await to_thread(_checkpoint_to_resume, folder, rollouts)
             step = saved.step if saved else 0
+            fingerprints = await to_thread(Fingerprints.of, recipe, sources, files)
+            changed_code = fingerprints.check_against(Fingerprints(**folder.fingerprints)) if saved else []
+            await to_thread(check_space, recipe, files, folder)
 
             served = await served_by(recipe, policy)
             await check_sampling(sources, policy, models)
@@ -72,8 +77,11 @@ async def train(
 
             folder.mark_finished(None)
             folder.write_recipe(recipe)
-            folder.trim_logs(saved.logs if saved else {})
+            folder.write_fingerprints(fingerprints.model_dump())
+            folder.restore_logs(saved.logs if saved else {}, saved.unwritten if saved else {})
             await monitor.begin(step, sources)
+            for name in changed_code:
+                monitor.warn("code", f"{name} has changed since step {step}, so rewards before and after may differ.")
             await Loop(
                 recipe=recipe,
                 files=files,

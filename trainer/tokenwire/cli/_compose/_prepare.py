@@ -94,7 +94,7 @@ def _check_out(out: Path, recipe: Recipe) -> None:
         raise InputError(f"--out {out} is outside FOLDER, so the results would end with their container.")
     if (out / "metrics.jsonl").exists():
         with _advice(f'That is the run in {out}. For a new one, name its folder: ARGS="--out runs/NAME".'):
-            check_resumable(load_recipe(out / "recipe.json"), recipe)
+            check_resumable(out, recipe)
 
 
 def _own_key(path: Path) -> str:

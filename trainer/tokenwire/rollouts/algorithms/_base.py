@@ -48,6 +48,9 @@ class Algorithm:
         """What one branch of a trace feeds the loss."""
         return branch.sample(advantage=advantage)
 
+    def check_group(self, traces: Sequence[Trace]) -> None:
+        """Raise to stop a run whose rewards this algorithm would mistreat. It gets what `advantages` does."""
+
     def state(self) -> Any:
         """What `restore` needs, as JSON values."""
 

@@ -1,16 +1,15 @@
 """GRPO among peers: agents of one name, in one episode or in the whole group."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
 
+from tokenwire.core import TrainingError
 from tokenwire.rollouts._trace import Trace
 from tokenwire.rollouts.algorithms._base import Algorithm, AlgorithmConfig, centred, rewards_of
 
-log = logging.getLogger(__name__)
 _GROUPS_TO_APPEAR = 32
 
 
@@ -38,12 +37,11 @@ class HierarchicalGrpo(Algorithm):
         return [advantages[index] for index in range(len(traces))]
 
     def _watch_names(self, traces: Sequence[Trace]) -> None:
+        """A misspelt name would have its agents compared across episodes, with no other sign."""
         self._groups += 1
         self._agents.update(trace.agent for trace in traces)
         if self._groups == _GROUPS_TO_APPEAR and (absent := self._episode_agents - self._agents):
-            log.warning(
-                "warning: episode_agents names %s, but the agents of %s so far are %s.",
-                ", ".join(sorted(absent)),
-                traces[0].env,
-                ", ".join(sorted(self._agents)),
+            raise TrainingError(
+                f"episode_agents names {', '.join(sorted(absent))}, but in {self._groups} groups the agents of "
+                f"{traces[0].env} were {', '.join(sorted(self._agents))}. Mend the name, or leave it out."
             )

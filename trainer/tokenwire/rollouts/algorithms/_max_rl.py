@@ -1,14 +1,12 @@
 """MaxRL: GRPO's advantage over the group's mean reward, so that a rare success counts for more."""
 
-import logging
 from collections.abc import Sequence
 from statistics import fmean
 from typing import ClassVar, Literal
 
+from tokenwire.core import TrainingError
 from tokenwire.rollouts._trace import Trace
 from tokenwire.rollouts.algorithms._base import Algorithm, AlgorithmConfig, centred, rewards_of
-
-log = logging.getLogger(__name__)
 
 
 class MaxRlConfig(AlgorithmConfig):
@@ -21,15 +19,15 @@ class MaxRlConfig(AlgorithmConfig):
 
 
 class MaxRl(Algorithm):
-    _warned = False
-
     def advantages(self, traces: Sequence[Trace]) -> list[float]:
         rewards = rewards_of(traces)
-        if min(rewards) < 0 and not self._warned:
-            self._warned = True
-            log.warning(
-                "warning: %s has a negative reward. max_rl learns nothing from a group whose mean is not above 0.",
-                traces[0].env,
-            )
         mean = fmean(rewards)
         return [advantage / mean if mean > 0 else 0.0 for advantage in centred(rewards)]
+
+    def check_group(self, traces: Sequence[Trace]) -> None:
+        rewards = rewards_of(traces)
+        if any(centred(rewards)) and fmean(rewards) <= 0:
+            raise TrainingError(
+                f"max_rl divides by a group's mean reward, so it can learn nothing from this group of {traces[0].env}: "
+                f"{rewards!r:.200}. Shift the rewards to be at least 0, or use grpo."
+            )

@@ -34,7 +34,8 @@ class Attempts:
 
 
 class Environment(ABC):
-    """`best_reward`, where it is known, tells a solved task from one that gives no signal.
+    """`best_reward`, where it is known, tells a solved task from one that gives no signal. A held-out episode that
+    fails counts as `worst_reward`, or as 0 or the lowest reward seen if that is less.
 
     `tools` are those that a task's prompt is rendered with, for the checks at start-up. `no_reward_reason` refuses an
     algorithm that needs rewards. With `times_its_scoring`, `score` is not held to the config's `timeout`.
@@ -44,6 +45,7 @@ class Environment(ABC):
     eval_tasks: Sequence[Task] = ()
     tools: Sequence[Callable[..., Any]] = ()
     best_reward: float | None = None
+    worst_reward: float | None = None
     baseline: Baseline | None = None
     no_reward_reason: str | None = None
     times_its_scoring: bool = False

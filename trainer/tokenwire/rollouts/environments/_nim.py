@@ -30,6 +30,7 @@ class Nim(Environment):
     There are too few piles to hold any out. What evaluation holds out is the opponent, which plays perfectly.
     """
 
+    worst_reward = -1.0
     baseline = Baseline("always taking 1", -0.5)
 
     def __init__(self) -> None:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tokenwire.core import InputError
+from tokenwire.core._output import forgive_lost_output
 from tokenwire.rollouts.rewards._function import Report, Result, RewardFunction
 from tokenwire.rollouts.rewards._protocol import Progress, Request, Setup, encode, receive
 
@@ -111,6 +112,7 @@ def main() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(2, 1)  # print() goes to stderr
+    forgive_lost_output()
     # A fork that kept the pipe open would hide this process's death from the parent.
     os.register_at_fork(after_in_child=lambda: _disconnect(nothing, requests, replies))
     faulthandler.enable(stacks)

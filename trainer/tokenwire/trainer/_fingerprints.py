@@ -1,0 +1,53 @@
+"""What a run was made from, beyond its recipe. A resumed run must have the same, wherever the files now lie."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from tokenwire.core import InputError
+from tokenwire.core._files import file_checksum
+from tokenwire.models._files import model_fingerprint
+from tokenwire.recipe import Recipe
+from tokenwire.rollouts._source import Source, tasks_fingerprint
+from tokenwire.rollouts._user_code import is_reference
+
+
+class Fingerprints(BaseModel):
+    """Each table goes from what a user would call a thing to the hash of its content."""
+
+    inputs: dict[str, str] = {}
+    """A change to one of these would spoil the run."""
+    code: dict[str, str] = {}
+    """The files that the recipe names. They may be mended between two parts of a run."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, sources: Sequence[Source], files: Path) -> "Fingerprints":
+        inputs = {"the starting model's weights, config or tokenizer": model_fingerprint(files)}
+        for teacher in recipe.teachers:
+            if not teacher.base_url and Path(teacher.name).is_dir():
+                inputs[f"the files of the teacher {Path(teacher.name).name}"] = model_fingerprint(Path(teacher.name))
+        for source in sources:
+            inputs[f"the training tasks of {source.name}"] = tasks_fingerprint(source.environment.train_tasks)
+            inputs[f"the held-out tasks of {source.name}"] = source.held_out_fingerprint
+        paths = (Path(text.rpartition(":")[0]) for text in _texts(recipe.model_dump(mode="json")) if is_reference(text))
+        code = {path.name: file_checksum(path) for path in paths if path.suffix == ".py" and path.is_file()}
+        return cls(inputs=inputs, code=code)
+
+    def check_against(self, stored: "Fingerprints") -> list[str]:
+        """Refuse inputs that have changed. Returns the files of code that have. What was not stored is not compared."""
+        if changed := [name for name, value in self.inputs.items() if stored.inputs.get(name, value) != value]:
+            raise InputError(
+                f"--resume cannot go on, because these have changed since the checkpoint: {'; '.join(changed)}. "
+                "The steps and scores before and after would not belong together. Put them back, or start a new run."
+            )
+        return [name for name, value in self.code.items() if stored.code.get(name, value) != value]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
