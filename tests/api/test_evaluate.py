@@ -53,7 +53,18 @@ def test_scores_are_those_of_the_run_before_and_after_whichever_weights_the_serv
 
 def test_command_prints_a_summary_or_json_and_writes_nothing(command, served):
     score = json.loads(command("eval", "quickstart", "--json", **served).out)
-    assert score.keys() == {"model", "env", "reward", "stderr", "n", "baseline", "dropped", "metrics"}
+    assert score.keys() == {
+        "model",
+        "env",
+        "reward",
+        "stderr",
+        "n",
+        "baseline",
+        "dropped",
+        "dropped_reward",
+        "metrics",
+        "tasks",
+    }
     assert 0 < score["reward"] < 1
     headline = command("eval", "quickstart", **served).out.splitlines()[0]
     assert f"{served['model']}: {score['reward']:.2f} +/- {score['stderr']:.2f} (12 prompts" in headline

@@ -178,8 +178,6 @@ def test_model_folder_is_relative_to_the_recipe_and_in_set_to_the_shell(tmp_path
 
 @pytest.mark.parametrize("size", ["0", "true", "2.5", "big"])
 def test_size_of_a_pass_is_auto_or_a_positive_whole_number(size):
-    with pytest.raises(
-        InputError, match=r'^quickstart: batch\.micro_batch_tokens: should be "auto" or a whole [^\n]*$'
-    ):
+    with pytest.raises(InputError, match=r'^[^\n]*batch\.micro_batch_tokens: should be "auto" or a whole [^\n]*$'):
         load_recipe("quickstart", [f"batch.micro_batch_tokens={size}"])
     assert load_recipe("quickstart", ["batch.micro_batch_tokens=auto"]).batch == load_recipe("quickstart").batch

@@ -64,7 +64,7 @@ def take_changes(held: NDArray[Any], new: NDArray[Any], before: str) -> tuple[Pa
 
 
 def differences(old: NDArray[Any], new: NDArray[Any]) -> NDArray[np.intp]:
-    return (old != new).nonzero()[0]
+    return np.not_equal(old, new).nonzero()[0]
 
 
 def apply_patch(held: NDArray[Any], patch: Patch, before: str) -> str:

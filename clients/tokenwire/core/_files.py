@@ -32,4 +32,4 @@ def sync(path: Path) -> None:
 def file_checksum(path: Path) -> str:
     """XXH3-128 of its bytes, in hex."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -24,7 +24,7 @@ def check_resumable(folder: Path, given: Recipe) -> None:
     after = given.model_dump(mode="json")
     data = parse_file(folder / "recipe.json")
     anchor(data, folder)
-    has_fingerprints = "fingerprints" in read_run_file(folder)
+    has_fingerprints = (folder / "run.json").exists() and "fingerprints" in read_run_file(folder)
     try:
         stored = load_recipe(_moved(data, after, content_is_compared=has_fingerprints))
     except InputError as error:
