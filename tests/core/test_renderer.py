@@ -27,7 +27,7 @@ def test_config_is_the_librarys_own_class():
         ({"name": "custom", "import_path": "evil.py"}, "my_module:MyRenderer"),
         ({"name": "qwen3", "preserve_all_thinking": True}, "replaced by thinking_retention"),
         ({"enable_thinking": False}, "renderer.name is required"),
-        ("qwen", "Did you mean qwen3"),
+        ("Qwen-3", "Did you mean qwen3"),
         ("default", "needs transformers"),
         (AutoRendererConfig(), "exact hub names"),
         ("{name: 1}", "not valid JSON"),

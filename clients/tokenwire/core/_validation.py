@@ -1,18 +1,20 @@
 """Strict input models, and plain sentences for what they refuse."""
 
 from collections.abc import Collection, Iterable, Mapping
-from difflib import get_close_matches
+from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from tokenwire.core._errors import InputError
+from tokenwire.core._spelling import misspelt
 
 _Model = TypeVar("_Model", bound=BaseModel)
 UNKNOWN_KEY = "is not a known key."
 _MOST_PROBLEMS = 10
 _LONGEST_KEY = 100
+_QUOTED_CHARACTERS = 60
 
 
 class StrictModel(BaseModel):
@@ -38,23 +40,25 @@ def refuse(problems: Mapping[str, str]) -> ValidationError:
 
 
 def check_keys(given: Iterable[str], known: Collection[str], complaint: str, heading: str) -> None:
-    if unknown := [str(key)[:_LONGEST_KEY] for key in given if key not in known]:
+    unknown = list(islice((str(key)[:_LONGEST_KEY] for key in given if key not in known), _MOST_PROBLEMS))
+    if unknown:
         listing = f"{heading}: {', '.join(known) or 'none'}."
-        raise refuse({key: f"{complaint}{suggest(key, known)} {listing}" for key in unknown[:_MOST_PROBLEMS]})
+        raise refuse({key: f"{complaint}{suggest(key, known)} {listing}" for key in unknown})
 
 
 def suggest(word: str, known: Collection[str]) -> str:
-    close = get_close_matches(word[:_LONGEST_KEY].lower(), known, n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    meant = misspelt(word, known)
+    return f" Did you mean {meant}?" if meant else ""
 
 
 def choose(data: object, tag: str, classes: Mapping[str, type[_Model]], default: str | None = None) -> type[_Model]:
     """The class that the table's `tag` key names."""
     if not isinstance(data, dict):
-        raise ValueError(f"should be a table with a `{tag}` key, not {data!r:.60}")
+        raise ValueError(f"should be a table with a `{tag}` key, not {_quote(data)}")
     name = data.get(tag, default)
     if not isinstance(name, str) or name not in classes:
-        problem = "is required." if name is None else f"cannot be {name!r:.60}.{suggest(str(name), classes)}"
+        hint = suggest(name, classes) if isinstance(name, str) else ""
+        problem = "is required." if name is None else f"cannot be {_quote(name)}.{hint}"
         raise refuse({tag: f"{problem} Choose from: {', '.join(classes)}."})
     return classes[name]
 
@@ -85,6 +89,21 @@ def validate(model: type[_Model], data: object, source: str | None = None) -> _M
         raise explain(error.errors(), source) from None
 
 
+def _quote(value: object) -> str:
+    """The start of a value's repr, at a cost that does not grow with the value."""
+    return repr(_shortened(value, _QUOTED_CHARACTERS // 2))[:_QUOTED_CHARACTERS]
+
+
+def _shortened(value: object, items: int) -> object:
+    if isinstance(value, str):
+        return value[:_QUOTED_CHARACTERS]
+    if isinstance(value, list):
+        return [_shortened(item, items // 2) for item in value[:items]]
+    if isinstance(value, dict):
+        return {key: _shortened(item, items // 2) for key, item in islice(value.items(), items)}
+    return value
+
+
 def _sentence(key: str, error: Mapping[str, Any]) -> str:
     subject = key or "The input"
     match error["type"]:
@@ -99,8 +118,8 @@ def _sentence(key: str, error: Mapping[str, Any]) -> str:
         case "too_short":
             return f"{subject} cannot be empty."
         case "model_type" | "model_attributes_type":
-            return f"{subject} should be a table of keys and values, not {error['input']!r:.60}."
+            return f"{subject} should be a table of keys and values, not {_quote(error['input'])}."
         case _ if error["msg"].startswith("Input "):
-            return f"{subject} {error['msg'].removeprefix('Input ')}, not {error['input']!r:.60}."
+            return f"{subject} {error['msg'].removeprefix('Input ')}, not {_quote(error['input'])}."
         case _:
             return f"{subject}: {error['msg']}."

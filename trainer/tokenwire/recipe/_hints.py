@@ -1,62 +1,143 @@
-"""Where a key that is unknown in its table belongs: in another table, under another type, or by another name."""
+"""Says what to write in place of a key or type that a recipe cannot have, or that there is no such thing.
 
-from collections.abc import Mapping
-from difflib import get_close_matches
-from typing import Any
+A hint goes by meaning. It comes from other_names.toml, from a slip of the fingers, or from a key in another table
+whose name means the same wherever it stands.
+"""
 
-from tokenwire.core._validation import UNKNOWN_KEY
+import tomllib
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tokenwire.core._spelling import misspelt
+from tokenwire.core._validation import UNKNOWN_KEY, StrictModel
 from tokenwire.recipe._keys import all_keys, tag_of
 
-# As TRL, transformers and prime-rl name them.
-_ELSEWHERE = {
-    "learning_rate": "optim.lr",
-    "lr_scheduler_type": "optim.schedule",
-    "adam_beta1": "optim.beta1",
-    "adam_beta2": "optim.beta2",
-    "num_generations": "batch.group_size",
-    "rollouts_per_example": "batch.group_size",
-    "batch_size": "batch.prompts",
-    "per_device_train_batch_size": "batch.prompts",
-    "max_completion_length": "sampling.max_tokens",
-    "max_new_tokens": "sampling.max_tokens",
-    "max_steps": "steps",
-    "save_steps": "checkpoint.every",
-    "save_total_limit": "checkpoint.keep",
-    "eval_steps": "eval.every",
-    "gradient_checkpointing": "trainer.activation_checkpointing",
-    "model_name_or_path": "model",
-    "reward_funcs": "env.reward",
-    "r": "lora.rank",
-    "lora_alpha": "lora.alpha",
-    "target_modules": "lora.targets",
+_KeyPath: TypeAlias = tuple[str, ...]
+
+# A key in one of these tables is about that table: eval.temperature is not the temperature of training.
+_SUBJECTS = {"eval", "teacher", "checkpoint", "ckpt", "lora", "render", "monitor", "wandb", "options", "env_options"}
+# Any other name of one word, such as eps, alpha or timeout, takes its meaning from its table.
+_UNMISTAKABLE = {
+    *("lr", "steps", "seed", "temperature", "prompts", "refills", "dtype", "rank", "ranks", "beta1", "beta2"),
+    *("reward", "tools", "teacher", "lora", "wandb", "project", "tensorboard"),
 }
-_MOST_PLACES = 3
+_MAX_PLACES = 3
+_MAX_HINTS = 20
 
 
-def with_hint(error: Mapping[str, Any]) -> Mapping[str, Any]:
-    """One of pydantic's errors. A better hint takes the place of a guess at the spelling."""
-    if not (error["type"] == "refused" and error["msg"].startswith(UNKNOWN_KEY)):
+class OtherName(StrictModel):
+    """An entry of other_names.toml."""
+
+    names: list[str]
+    key: str = ""
+    note: str = ""
+
+    @property
+    def hint(self) -> str:
+        return f"Did you mean {self.key}? {self.note}".strip() if self.key else self.note
+
+
+@cache
+def other_names(kind: str) -> list[OtherName]:
+    tables = tomllib.loads(Path(__file__).with_name("other_names.toml").read_text(encoding="utf-8"))
+    return [OtherName(**entry) for entry in tables[kind]]
+
+
+def with_hint(error: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Add a hint to one of pydantic's errors about `recipe`. It takes the place of a guess at the spelling."""
+    if error["type"] != "refused":
         return error
-    *table, name = (part for part in error["loc"] if isinstance(part, str))
+    path = tuple(part.lower().replace("-", "_") for part in error["loc"] if isinstance(part, str))
+    value = _value_at(recipe, error["loc"])
+    if path[-2:] in (("algo", "type"), ("loss", "type")):
+        return {**error, "msg": f"{error['msg']} {_type_hint(path[-2], str(value).lower())}".rstrip()}
+    if not error["msg"].startswith(UNKNOWN_KEY):
+        return error
     guess, heading, known = error["msg"].removeprefix(UNKNOWN_KEY).partition(" Known here")
-    hint = _hint(tuple(table), name.lower(), guess.removeprefix(" Did you mean ").rstrip("?"))
+    if guess:
+        hint = _of_other_type(path) or _by_other_name(path)
+    else:
+        hint = _of_other_type(path) or _table_hint(path, value) or _by_other_name(path) or _in_other_table(path)
+        if not hint and all(key.name != path[-1] for key in all_keys()):
+            hint = "No table of a recipe has such a key."
     return {**error, "msg": f"{UNKNOWN_KEY}{heading}{known} {hint}"} if hint else error
 
 
-def _hint(table: tuple[str, ...], name: str, guess: str) -> str | None:
-    if guess == name:  # it has capitals
+def _value_at(recipe: Any, location: tuple[str | int, ...]) -> Any:
+    try:
+        for part in location:
+            recipe = recipe[part]
+    except (LookupError, TypeError):
         return None
-    if name in _ELSEWHERE:
-        return f"Did you mean {_ELSEWHERE[name]}?"
-    keys = list(all_keys())
-    if tags := [tag[1] for key in keys if (key.table, key.name) == (table, name) and (tag := tag_of(key.owner))]:
-        return f"It is a key of type = {' or '.join(dict.fromkeys(tags))}."
-    names = {key.name for key in keys}
-    close = [name] if name in names else [] if guess else get_close_matches(name, names, n=1, cutoff=0.8)
-    found = [key for key in keys if key.name in close]
+    return recipe
+
+
+def _type_hint(table: str, name: str) -> str:
+    other_table = "loss" if table == "algo" else "algo"
+    if any(key.table == (other_table,) and tag_of(key.owner) == ("type", name) for key in all_keys()):
+        return f"It is a value of {other_table}.type."
+    matches = (entry for entry in other_names("types") if any(fnmatchcase(name, other) for other in entry.names))
+    return next((entry.hint for entry in matches), "")
+
+
+def _table_hint(path: _KeyPath, value: object) -> str | None:
+    """A hint for each key in a whole table of another tool's, such as verl's actor_rollout_ref."""
+    if not isinstance(value, dict | list):
+        return None
+    hints = ((leaf, _by_other_name(leaf) or _in_other_table(leaf)) for leaf in _leaves(path, value) if leaf != path)
+    lines = list(islice((f"\n  {'.'.join(leaf)}: {hint}" for leaf, hint in hints if hint), _MAX_HINTS))
+    return "Of the keys in it:" + "".join(lines) if lines else None
+
+
+def _leaves(path: _KeyPath, value: object) -> Iterator[_KeyPath]:
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _leaves((*path, str(name).lower()), item)
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        yield from _leaves(path, value[0])
+    else:
+        yield path
+
+
+def _by_other_name(path: _KeyPath) -> str | None:
+    endings = [".".join(path[start:]) for start in range(len(path))]
+    for entry in other_names("keys"):
+        for name in entry.names:
+            if "." in name:
+                if any(fnmatchcase(ending, name) for ending in endings):
+                    return entry.hint
+            elif fnmatchcase(path[-1], name) and (not entry.key or _keeps_subject(path, entry.key)):
+                return entry.hint
+    return None
+
+
+def _of_other_type(path: _KeyPath) -> str | None:
+    tags = [tag_of(key.owner) for key in all_keys() if (*key.table, key.name) == path]
+    types = dict.fromkeys(tag[1] for tag in tags if tag)
+    return f"It is a key of type = {' or '.join(types)}." if types else None
+
+
+def _in_other_table(path: _KeyPath) -> str | None:
+    keys = [key for key in all_keys() if _keeps_subject(path, key.dotted)]
+    name = misspelt(path[-1], {key.name for key in keys})
+    found = [key for key in keys if key.name == name]
+    beside = [key for key in found if key.table[-1:] == path[-2:-1]]  # as in trainer.model.lora.rank
+    if not beside and name and "_" not in name and name not in _UNMISTAKABLE:
+        return None
+    below = [key for key in found if path[:-1] and key.table[: len(path) - 1] == path[:-1]]  # as in env.temperature
+    found = below or beside or found
     if not found:
         return None
     depth = min(len(key.table) for key in found)
-    places = list(dict.fromkeys(key.dotted for key in found if len(key.table) == depth))[:_MOST_PLACES]
+    places = list(dict.fromkeys(key.dotted for key in found if len(key.table) == depth))[:_MAX_PLACES]
     above = " In TOML that goes above the first [table]." if not depth and not found[0].classes else ""
     return f"Did you mean {' or '.join(places)}?{above}"
+
+
+def _keeps_subject(path: _KeyPath, key: str) -> bool:
+    subjects = {"checkpoint" if table == "ckpt" else table for table in path[:-1] if table in _SUBJECTS}
+    return subjects <= set(key.split("."))

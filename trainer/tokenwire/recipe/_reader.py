@@ -42,7 +42,8 @@ def load_recipe(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
     try:
         return Recipe.model_validate(data)
     except ValidationError as error:
-        raise explain(map(with_hint, error.errors()), name_of(source) + (" with --set" if changes else "")) from None
+        problems = [with_hint(problem, data) for problem in error.errors()]
+        raise explain(problems, name_of(source) + (" with --set" if changes else "")) from None
 
 
 def name_of(source: RecipeSource) -> str:
