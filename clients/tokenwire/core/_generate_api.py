@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from tokenwire.core._limits import MAX_STOP_TOKENS, MOST_TOKENS
 from tokenwire.core._render_api import TokenId
 from tokenwire.core._validation import StrictModel, refuse
 
@@ -17,7 +18,7 @@ class SamplingParams(StrictModel):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=-1, description="0 and -1 keep every token.")
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    stop_token_ids: list[TokenId] = Field(default_factory=list)
+    stop_token_ids: list[TokenId] = Field(default_factory=list, max_length=MAX_STOP_TOKENS, fail_fast=True)
     ignore_eos: bool = False
 
     @model_validator(mode="after")
@@ -39,7 +40,7 @@ class GenerateParams(SamplingParams):
 
 
 class GenerateRequest(StrictModel):
-    token_ids: list[TokenId] = Field(min_length=1)
+    token_ids: list[TokenId] = Field(min_length=1, max_length=MOST_TOKENS, fail_fast=True)
     sampling_params: GenerateParams
     model: str | None = None
     cache_salt: str | None = Field(default=None, pattern=r"^[^@/]{1,128}$")
@@ -109,7 +110,7 @@ class ModelList(BaseModel):
 
 
 class DetokenizeIds(StrictModel):
-    tokens: list[TokenId]
+    tokens: list[TokenId] = Field(max_length=MOST_TOKENS, fail_fast=True)
     model: str | None = None
 
 

@@ -12,12 +12,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pydantic import TypeAdapter
+from pydantic import Field
 
 from tokenwire.core._errors import InputError
 from tokenwire.core._weights_api import TensorSpec, misfits
 
 _INDICES, _VALUES, _CHECKSUM = ":indices", ":values", "checksum:"
+_MAX_DIMENSIONS = 16
+_ENTRY_BYTES = 256  # beside the name, and with room for indentation
+_OWN_METADATA_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Part:
 
 
 class _Entry(TensorSpec):
+    shape: list[int] = Field(max_length=_MAX_DIMENSIONS, fail_fast=True)
     data_offsets: tuple[int, int]
 
 
@@ -60,12 +64,19 @@ def encode_header(parts: list[Part], specs: Mapping[str, TensorSpec], base: str 
     return len(header).to_bytes(8, "little") + header, 8 + len(header) + sum(each.nbytes for each in entries.values())
 
 
+def max_header_bytes(expected: Mapping[str, TensorSpec]) -> int:
+    """The size of the largest header that could fit these tensors. A delta names each three times."""
+    return _OWN_METADATA_BYTES + sum(3 * (len(name) + _ENTRY_BYTES) for name in expected)
+
+
 def decode_header(header: bytes, expected: Mapping[str, TensorSpec]) -> tuple[list[Part], str | None]:
     """The parts in the order of their bytes, and the base. Raises unless they fit the `expected` tensors exactly."""
     try:
         listed = json.loads(header)
-        metadata = TypeAdapter(dict[str, str]).validate_python(listed.pop("__metadata__", None) or {})
-        entries = TypeAdapter(dict[str, _Entry]).validate_python(listed)
+        metadata = listed.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise TypeError("metadata is text")
+        entries = {name: _Entry.model_validate(entry) for name, entry in listed.items()}  # stops at the first bad one
     except (ValueError, AttributeError, TypeError, RecursionError):
         raise InputError("The body is not a safetensors file: its header cannot be read.") from None
     base, parts = metadata.get("base"), []

@@ -1,7 +1,6 @@
-"""What every service has: probes, metrics and the bearer token."""
+"""What every service has: probes, metrics and a guard."""
 
 import os
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -10,12 +9,10 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenwire.core._access import API_KEY_VARIABLE
 from tokenwire.services._body import JsonRoute
-from tokenwire.services._errors import ErrorReply, RefusalError, answer_errors, error_response
+from tokenwire.services._errors import ErrorReply, RefusalError, answer_errors
+from tokenwire.services._guards import RequireKey, RequireSameOrigin
 from tokenwire.services._loader import Loader
 from tokenwire.services._requests import PROBES, RequestMetrics, WatchRequests
 
@@ -53,7 +50,9 @@ def create_service(
     app.router.route_class = JsonRoute
     answer_errors(app)
     if api_key:
-        app.add_middleware(_RequireKey, api_key=api_key, open_paths=(*PROBES, *open_paths))
+        app.add_middleware(RequireKey, api_key=api_key, open_paths=(*PROBES, *open_paths))
+    else:
+        app.add_middleware(RequireSameOrigin)
     app.add_middleware(WatchRequests, metrics=RequestMetrics(metrics))
 
     @app.get("/health")
@@ -83,16 +82,3 @@ def create_service(
         )
 
     return app
-
-
-class _RequireKey:
-    def __init__(self, app: ASGIApp, api_key: str, open_paths: Sequence[str]) -> None:
-        self._app, self._expected, self._open_paths = app, f"Bearer {api_key}".encode(), open_paths
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] not in self._open_paths:
-            given = Headers(scope=scope).get("authorization", "").encode("latin-1")
-            if not secrets.compare_digest(given, self._expected):
-                app = error_response(401, f"Send `Authorization: Bearer KEY`, with this server's {API_KEY_VARIABLE}.")
-        await app(scope, receive, send)

@@ -12,6 +12,8 @@ from starlette.types import Receive, Scope
 from tokenwire.core._limits import MOST_BODY_BYTES, MOST_JSON_VALUES
 from tokenwire.services._errors import RefusalError
 
+_MAX_FLAT_MARKS = 2**16
+
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
     """Refuses by the declared length before it reads, and by the running total where the body is chunked."""
@@ -45,10 +47,15 @@ class _JsonRequest(Request):
         return self._body
 
     async def json(self) -> Any:
-        return parse_body(await self.body(), self.app.state.bad_input_status)
+        body = await self.body()
+        if sum(map(body.count, b'"[{')) > _MAX_FLAT_MARKS:
+            raise RefusalError(413, f"The body has more than the limit of {_MAX_FLAT_MARKS:,} quotes and brackets.")
+        return parse_body(body, self.app.state.bad_input_status)
 
 
 class JsonRoute(APIRoute):
+    """A route whose body is a few keys and flat lists of numbers, which are cheap enough to parse in the event loop."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
 

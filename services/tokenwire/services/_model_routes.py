@@ -46,7 +46,11 @@ def add_model_routes(app: FastAPI, model: str, loader: Loader[ModelEngine]) -> N
     async def generate(body: GenerateRequest, request: Request) -> Any:
         """Sample from token ids, or score them with `prompt_logprobs`."""
         check_model(body.model, model)
-        work = asyncio.create_task((await loader.get()).generate(body))
+        engine = await loader.get()
+        if len(body.token_ids) >= engine.context:
+            message = f"The prompt has {len(body.token_ids)} tokens, which leaves no room in {engine.context}."
+            raise RefusalError(400, message, "token_ids")
+        work = asyncio.create_task(engine.generate(body))
         hangup = asyncio.ensure_future(request.receive())  # the body is read, so all that can come is a disconnect
         pending.inc(body.sampling_params.n)
         try:

@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from tokenwire.core import InputError
+from tokenwire.services._http import BoundedHttp
 from tokenwire.services._loader import Loader
 from tokenwire.services._workers import run_workers
 
@@ -46,6 +47,7 @@ def _listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
 def _run(app: FastAPI, listener: socket.socket) -> None:
     config = uvicorn.Config(
         app,
+        http=BoundedHttp,
         log_config=None,  # so that it logs as the rest of the process does
         log_level="warning",
         access_log=False,

@@ -9,12 +9,11 @@ from starlette.requests import ClientDisconnect
 from tokenwire.core import InputError, TensorSpec, Weights
 from tokenwire.core._checksums import checksum
 from tokenwire.core._deltas import INDEX_BYTES, Delta, Patch, apply_patch, max_patch_size
-from tokenwire.core._push_file import decode_header
+from tokenwire.core._push_file import decode_header, max_header_bytes
 from tokenwire.core._weights_api import digest_of
 from tokenwire.services._errors import RefusalError
 from tokenwire.services._shared_memory import SharedMemory
 
-_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _STALL_SECONDS = 120
 _ALIGNMENT = 64
 
@@ -33,6 +32,7 @@ class Staging:
         self.digest: str | None = None
         self.offsets: dict[str, int] = {}
         self.patch_offsets: dict[str, int] = {}
+        self._max_header_bytes = max_header_bytes(specs)
         self._tensors_end = 0
         for name, spec in specs.items():
             self.offsets[name] = self._tensors_end
@@ -61,8 +61,11 @@ class Staging:
         """Returns the new digest."""
         body = _Body(chunks)
         header_bytes = int.from_bytes(await body.read(8), "little")
-        if header_bytes > _MOST_HEADER_BYTES:
-            raise InputError("The body is not a safetensors file: it does not start with the length of a header.")
+        if header_bytes > self._max_header_bytes:
+            raise InputError(
+                f"The body is not a safetensors file of this model: it starts with a header's length of "
+                f"{header_bytes:,} bytes, and the limit is {self._max_header_bytes:,}."
+            )
         parts, base = decode_header(bytes(await body.read(header_bytes)), self.specs)
         if base and base != self.digest:
             raise RefusalError(409, f"This delta builds on {base:.32}, which the server does not hold. Push in full.")

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from tokenwire.core import InputError
 from tokenwire.core._logs import say
+from tokenwire.core._same_origin import foreign_request
 
 _SCRAPER_HEADER = "X-Prometheus-Scrape-Timeout-Seconds"
 _LONGEST_INTERVAL = 65  # Prometheus's default is a minute
@@ -29,6 +30,10 @@ async def serving_metrics(metrics: Collector, host: str, port: int) -> AsyncIter
 
         def do_GET(self) -> None:
             nonlocal scraped
+            local_address = self.connection.getsockname()[0]
+            if reason := foreign_request(self.headers.get("Host", ""), self.headers.get("Origin"), local_address):
+                self.send_error(403, explain=reason)
+                return
             began = time.monotonic()
             super().do_GET()
             if _SCRAPER_HEADER in self.headers:

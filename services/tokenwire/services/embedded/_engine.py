@@ -136,9 +136,6 @@ class Engine:
         return WeightsVersion(version=version, digest=digest_of(self.staging.specs, self._checksums))
 
     def _check(self, request: GenerateRequest) -> None:
-        if len(request.token_ids) >= self.context:
-            message = f"The prompt has {len(request.token_ids)} tokens, which leaves no room in {self.context}."
-            raise InputError(message, param="token_ids")
         self._check_ids("token_ids", request.token_ids)
         self._check_ids("stop_token_ids", request.sampling_params.stop_token_ids)
 

@@ -16,6 +16,7 @@ from tokenwire.services._errors import RefusalError
 from tokenwire.services._loader import Loader
 from tokenwire.services._model_routes import check_model
 from tokenwire.services.vllm._engine import VllmEngine, no_answer
+from tokenwire.services.vllm._screening import screen_body
 
 # Listed, because a route that ignored `model` would sample from the base without a sign.
 _LORA_ROUTES = ("/v1/chat/completions", "/v1/completions", "/tokenize")
@@ -29,7 +30,9 @@ def add_other_routes(app: FastAPI, model: str, loader: Loader[VllmEngine]) -> No
     async def pass_on(request: Request) -> Response:
         if any(route.matches(request.scope)[0] is Match.PARTIAL for route in ours):
             raise HTTPException(405)
-        body, engine = await read_body(request.scope, request.receive), await loader.get()
+        body = await read_body(request.scope, request.receive)
+        screen_body(body)
+        engine = await loader.get()
         target = httpx.URL(raw_path=b"/" + request.scope["raw_path"].lstrip(b"/"))
         if request.method != "GET":
             await engine.wake()
