@@ -176,6 +176,8 @@ def test_run_starts_a_teacher_once_and_reads_the_users_files_beside_the_recipe(t
         ("run quickstart --set policy.engine=vllm", "TOKENWIRE_VLLM names absent"),
         ("serve teacher --model m -- --seed=1", "--seed=1 is for vLLM, but the engine is embedded"),
         ("serve policy --model m --host 0.0.0.0", "Set TOKENWIRE_API_KEY"),
+        ("serve teacher --model m --host 0.0.0.0", "Set TOKENWIRE_API_KEY"),
+        ("serve render --model m --host 0.0.0.0", "Set TOKENWIRE_API_KEY"),
     ],
 )
 def test_bad_input_exits_2_before_torch_is_imported(tmp_path, arguments, message):

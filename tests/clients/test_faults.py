@@ -6,12 +6,16 @@ import cProfile
 import json
 import pstats
 import resource
+import socket
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from tests.support import VECTORS, read_rows
-from tokenwire.clients import RenderClient, WeightsClient, _peer
+from tokenwire.clients import RenderClient, WeightsClient, _liveness, _peer, _retries
 from tokenwire.clients._model import ModelClient
 from tokenwire.core import MismatchError, SamplingParams, ServiceError, ServiceTimeoutError, TensorSpec, Weights
 
@@ -21,7 +25,7 @@ VLLM = {case["name"]: case["response"] for case in read_rows(VECTORS / "vllm.jso
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(_peer, "_RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(_retries, "_RETRY_DELAYS", (0, 0, 0))
 
 
 def scripted(*replies):
@@ -33,6 +37,8 @@ def scripted(*replies):
         reply = replies[min(len(requests), len(replies)) - 1]
         if isinstance(reply, Exception):
             raise reply
+        if isinstance(reply, httpx.Response):
+            return reply
         return httpx.Response(reply, text="no") if isinstance(reply, int) else httpx.Response(200, json=reply)
 
     return httpx.MockTransport(handle), requests
@@ -66,6 +72,80 @@ async def test_peer_that_never_answers_runs_into_the_deadline():
         await client.tokenize("a")
     with pytest.raises(ServiceTimeoutError, match=f"render service at {URL} was not ready"):
         await client.wait_ready(0.05)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that retries would have slept."""
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    slept = []
+    monkeypatch.setattr(_retries, "asyncio", SimpleNamespace(sleep=sleep))
+    return slept
+
+
+async def test_rate_limit_is_waited_out_with_growing_pauses(pauses, caplog):
+    transport, _ = scripted(*[429] * 10, {"token_ids": [1]})
+    assert await RenderClient(URL, transport=transport).tokenize("a") == [1]
+    assert pauses[:8] == sorted(pauses[:8])
+    assert sum(pauses) > 120
+    assert caplog.text.count(f"render service at {URL} is busy") == 1
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("as_date", [False, True])
+async def test_retry_after_is_heeded(pauses, monkeypatch, status, as_date):
+    monkeypatch.setattr(_retries, "time", SimpleNamespace(time=lambda: 10**9, monotonic=time.monotonic))
+    busy = httpx.Response(status, headers={"Retry-After": formatdate(10**9 + 40, usegmt=True) if as_date else "40"})
+    assert await RenderClient(URL, transport=scripted(busy, {"token_ids": [1]})[0]).tokenize("a") == [1]
+    assert pauses == [pytest.approx(40.5, abs=0.5)]
+
+
+@pytest.mark.parametrize("value", ["", "soon", "-1", "nan", "inf", "1e999", "Mon, 01 Jan 99999 00:00:00 GMT"])
+async def test_retry_after_that_is_no_time_is_ignored(pauses, value):
+    busy = httpx.Response(429, headers={"Retry-After": value})
+    assert await RenderClient(URL, transport=scripted(busy, {"token_ids": [1]})[0]).tokenize("a") == [1]
+    assert 0 < pauses[0] < 1
+
+
+async def test_wait_that_would_pass_the_deadline_is_not_begun(pauses):
+    transport, _ = scripted(httpx.Response(429, headers={"Retry-After": "3600"}))
+    with pytest.raises(ServiceError, match="wait of 3600 s, and a call's timeout is 600 s") as error:
+        await RenderClient(URL, transport=transport).tokenize("a")
+    assert (error.value.status, pauses) == (429, [])
+
+
+async def test_stopped_peer_fails_every_call_long_before_its_deadline(monkeypatch, caplog):
+    monkeypatch.setattr(_liveness, "_PROBE_SECONDS", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as stopped:  # it takes connections, as a stopped process's socket does
+        async with RenderClient(f"http://127.0.0.1:{stopped.getsockname()[1]}", concurrency=2) as client:
+            errors = await asyncio.gather(*(client.tokenize("a") for _ in range(5)), return_exceptions=True)
+    assert {type(error) for error in errors} == {ServiceTimeoutError}
+    assert all("has stopped: it answers neither POST /tokenize" in str(error) for error in errors)
+    assert "does not answer, not even at /health" in caplog.text
+
+
+async def test_slow_peer_that_still_answers_its_probe_is_waited_for(monkeypatch):
+    monkeypatch.setattr(_liveness, "_PROBE_SECONDS", 0.02)
+    probes = asyncio.Semaphore(0)
+
+    async def handle(request):
+        if request.url.path == "/health":
+            probes.release()
+            return httpx.Response(404)
+        for _ in range(8):
+            await probes.acquire()
+        return httpx.Response(200, json={"token_ids": [1]})
+
+    assert await RenderClient(URL, transport=httpx.MockTransport(handle)).tokenize("a") == [1]
+
+
+async def test_wait_for_a_service_to_load_is_not_silent(monkeypatch, caplog):
+    monkeypatch.setattr(_peer, "_NOTICE_SECONDS", 0)
+    await RenderClient(URL, transport=scripted(503, {})[0]).wait_ready()
+    assert f"still waiting for the render service at {URL}" in caplog.text
 
 
 async def test_every_sampling_field_is_sent():

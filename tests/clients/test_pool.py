@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support import free_port, plain_logprobs, serving, tiny_module
-from tokenwire.clients import PolicyPool, WeightsClient, _peer, _pool, _replica
+from tokenwire.clients import PolicyPool, WeightsClient, _pool, _replica, _retries
 from tokenwire.core import InputError, MismatchError, SamplingParams, ServiceError, ServiceTimeoutError
 from tokenwire.models._causal import CausalModel
 from tokenwire.services import embedded
@@ -19,7 +19,7 @@ ONE = SamplingParams(max_tokens=1)
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(_peer, "_RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(_retries, "_RETRY_DELAYS", (0, 0, 0))
     monkeypatch.setattr(_pool, "_HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(_pool, "_LOOKUP_SECONDS", 0.05)
 
@@ -101,13 +101,11 @@ async def test_name_with_many_addresses_is_many_replicas_which_join_and_leave(st
 
     def with_our_name(host, *arguments, **options):
         return [
-            info
-            for each in (hosts if host == "policy.test" else [host])
-            for info in look_up(each, *arguments, **options)
+            info for each in (hosts if host == "policies" else [host]) for info in look_up(each, *arguments, **options)
         ]
 
     monkeypatch.setattr(socket, "getaddrinfo", with_our_name)
-    async with PolicyPool([f"http://policy.test:{port}"], run="run") as pool:
+    async with PolicyPool([f"http://policies:{port}"], run="run") as pool:
         await pool.publish(weights(), version="run:0")
         assert [each.version for each in servers] == ["run:0", "run:0", "default"]
         hosts[0] = "127.0.0.3"

@@ -289,7 +289,7 @@ async def test_teacher_that_does_not_fit_is_refused(run, tiny, tmp_path, fault):
 async def test_our_key_goes_to_someone_elses_teacher_only_if_named(run, tiny, monkeypatch, keys, sent):
     monkeypatch.setenv("TOKENWIRE_API_KEY", "ours")
     monkeypatch.setenv("THEIRS", "theirs")
-    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "for-another-server")
     app, seen = embedded.create_app(str(tiny), frozen=True), []
 
     async def watched(scope, receive, send):

@@ -3,10 +3,10 @@
 import asyncio
 import socket
 from ipaddress import ip_address
-from urllib.request import getproxies
 
 import httpx
 
+from tokenwire.clients._proxies import is_proxied
 from tokenwire.core._access import is_loopback
 
 _SECONDS = 10
@@ -28,7 +28,8 @@ async def addresses(url: str) -> list[str] | None:
     hosts = sorted({str(info[4][0]) for info in found})
     # A server with both kinds of address is still one server.
     hosts = [host for host in hosts if ip_address(host).version == 4] or hosts
-    proxied = getproxies().keys() & {"http", "all"}  # NO_PROXY may list the name, and not its address
-    if len(hosts) == 1 and (proxied or is_loopback(parsed.host)):
+    urls = [str(parsed.copy_with(host=host)).rstrip("/") for host in hosts]
+    # A proxy looks the name up itself, and may know it by another address.
+    if len(urls) == 1 and (is_loopback(parsed.host) or (is_proxied(url) and is_proxied(urls[0]))):
         return [url]
-    return [str(parsed.copy_with(host=host)).rstrip("/") for host in hosts]
+    return urls

@@ -15,6 +15,7 @@ class ServiceClient:
     """
 
     _role: ClassVar[str]
+    _key_advice: ClassVar[str] = ""
 
     def __init__(
         self,
@@ -34,6 +35,7 @@ class ServiceClient:
             timeout=timeout,
             transport=transport,
             headers=headers,
+            key_advice=self._key_advice,
         )
 
     async def __aenter__(self) -> Self:

@@ -10,7 +10,6 @@ from tokenwire.clients._base import ServiceClient
 from tokenwire.clients._model import ModelClient, Sampled
 from tokenwire.clients._pool import PolicyPool
 from tokenwire.clients._render import RenderClient
-from tokenwire.clients._teacher import TeacherClient
 from tokenwire.clients._vocabulary import check_vocabulary
 from tokenwire.core import (
     Bridged,
@@ -46,7 +45,7 @@ class InferenceClient:
     def __init__(
         self,
         render_url: str,
-        model_url: str | PolicyPool | TeacherClient,
+        model_url: str | PolicyPool | ModelClient,
         *,
         renderer: RendererConfig | None = None,
         api_key: str | None = None,

@@ -1,7 +1,9 @@
 """One HTTP service as its callers see it: every wait has a deadline, and every error names the peer."""
 
 import asyncio
+import logging
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar
@@ -10,16 +12,19 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from tokenwire.clients._connections import Connections
+from tokenwire.clients._liveness import STOPPED, Liveness
+from tokenwire.clients._proxies import is_proxied
+from tokenwire.clients._retries import RETRY_STATUSES, Retries, retry_after
 from tokenwire.core import InputError, ServiceError, ServiceTimeoutError
-from tokenwire.core._access import check_url, is_loopback, resolve_key
+from tokenwire.core._access import check_url, resolve_key
 from tokenwire.core._request_id import REQUEST_ID_HEADER, request_id
 from tokenwire.core._validation import explain
 
+log = logging.getLogger(__name__)
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
 _CONNECT_SECONDS = 10.0
-_RETRY_DELAYS = (0.1, 0.5, 2.0)
-_RETRY_STATUSES = (429, 502, 503, 504)
+_NOTICE_SECONDS = 30.0
 
 
 class Peer:
@@ -35,11 +40,17 @@ class Peer:
         timeout: float,
         transport: httpx.AsyncBaseTransport | None,
         headers: Mapping[str, str] | None = None,
+        key_advice: str = "",
     ) -> None:
+        """`key_advice` is added to the error for a 401."""
         self.name = f"{role} at {check_url(url)}"
         self._timeout = timeout
+        self._key_advice = key_advice
         key = resolve_key(api_key)
         headers = ({"Authorization": f"Bearer {key}"} if key else {}) | dict(headers or {})
+        # A replica is called by its address, and NO_PROXY may list only the name that it was found behind.
+        named = f"{httpx.URL(url).scheme}://{headers['Host']}" if "Host" in headers else url
+        proxied = is_proxied(url) and is_proxied(named)
 
         def connect(limits: httpx.Limits) -> httpx.AsyncClient:
             return httpx.AsyncClient(
@@ -49,13 +60,17 @@ class Peer:
                 limits=limits,
                 transport=transport,
                 verify=_tls(),
-                trust_env=not is_loopback(httpx.URL(url).host),  # a proxy cannot reach this machine's loopback
+                trust_env=proxied,
             )
 
         self._connections = Connections(connections, connect)
+        self._probes = Connections(1, connect)
+        self._liveness = Liveness(self.name, self._probes)
+        self._retries = Retries(self.name)
 
     async def aclose(self) -> None:
         await self._connections.aclose()
+        await self._probes.aclose()
 
     async def call(
         self,
@@ -81,15 +96,19 @@ class Peer:
 
         action = f"{method} {path}"
         try:
-            async with self._connections.take() as http, asyncio.timeout(self._timeout):
-                response = await _send(http, request)
+            async with self._connections.take() as http, asyncio.timeout(self._timeout) as deadline:
+                with self._liveness.watching(deadline):
+                    response = await self._retries.send(lambda: http.send(request(http)), self._timeout)
         except TimeoutError:
-            raise ServiceTimeoutError(f"The {self.name} did not answer {action} in {self._timeout:g} s.") from None
+            if deadline.when() == STOPPED:
+                message = f"The {self.name} has stopped: it answers neither {action} nor GET /health."
+            else:
+                message = f"The {self.name} did not answer {action} in {self._timeout:g} s."
+            raise ServiceTimeoutError(message) from None
         except httpx.RequestError as error:
             raise ServiceError(f"The {self.name} could not be reached for {action}: {error!r}") from None
         if not response.is_success:
-            message = f"The {self.name} answered {action} with {response.status_code}: {_reason(response)}"
-            raise ServiceError(message, status=response.status_code)
+            raise self._refusal(action, response)
         try:
             return reply.model_validate_json(response.content)
         except ValidationError as error:
@@ -98,18 +117,22 @@ class Peer:
     async def wait_ready(self, timeout: float) -> None:
         """Return once the service has loaded. vLLM has no /ready, and answers only when it has loaded."""
         state = "no answer"
+        next_notice = time.monotonic() + _NOTICE_SECONDS
         try:
             async with asyncio.timeout(timeout), self._connections.take() as http:
                 while True:
                     try:
-                        response = await http.get("/ready")
+                        response = await http.get("/ready", timeout=_NOTICE_SECONDS)
                         if response.status_code < 500:
                             return
                         state = f"{response.status_code}: {_reason(response)}"
-                        if response.status_code not in _RETRY_STATUSES:
+                        if response.status_code not in RETRY_STATUSES:
                             raise ServiceError(f"The {self.name} cannot serve ({state})", status=response.status_code)
                     except httpx.RequestError as error:
                         state = repr(error)
+                    if time.monotonic() >= next_notice:
+                        next_notice = time.monotonic() + 2 * _NOTICE_SECONDS
+                        log.warning("still waiting for the %s, for up to %g s (%s)", self.name, timeout, state)
                     await asyncio.sleep(0.1)
         except TimeoutError:
             raise ServiceTimeoutError(f"The {self.name} was not ready in {timeout:g} s (last: {state}).") from None
@@ -117,17 +140,14 @@ class Peer:
     def nonsense(self, problem: str) -> ServiceError:
         return ServiceError(f"The reply of the {self.name} {problem}")
 
-
-async def _send(http: httpx.AsyncClient, request: Callable[[httpx.AsyncClient], httpx.Request]) -> httpx.Response:
-    for delay in _RETRY_DELAYS:
-        try:
-            response = await http.send(request(http))
-            if response.status_code not in _RETRY_STATUSES:
-                return response
-        except httpx.TransportError:
-            pass  # if it lasts, the final try raises it
-        await asyncio.sleep(delay)
-    return await http.send(request(http))
+    def _refusal(self, action: str, response: httpx.Response) -> ServiceError:
+        lines = [f"The {self.name} answered {action} with {response.status_code}: {_reason(response)}"]
+        asked = retry_after(response)
+        if asked:
+            lines.append(f"It asks for a wait of {asked:.0f} s, and a call's timeout is {self._timeout:g} s.")
+        if response.status_code == 401 and self._key_advice:
+            lines.append(self._key_advice)
+        return ServiceError("\n".join(lines), status=response.status_code)
 
 
 @cache

@@ -8,12 +8,18 @@ from tokenwire.core._generate_api import ModelCard, ModelList
 
 
 class TeacherClient(ModelClient):
-    """Asks for `model` by name. Without `check_model` it does not look for that in /v1/models, and knows no context."""
+    """Asks for `model` by name. Without `check_model` it does not look for that in /v1/models, and knows no context.
+
+    It sends no key but `api_key`.
+    """
 
     _role = "teacher"
+    _key_advice = "A teacher gets only the key that is named for it, by teacher.api_key_var or TeacherClient's api_key."
 
-    def __init__(self, url: str, model: str, *, check_model: bool = True, **options: Any) -> None:
-        super().__init__(url, **options)
+    def __init__(
+        self, url: str, model: str, *, check_model: bool = True, api_key: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(url, api_key=api_key or "", **options)
         self._model = model
         self._card = None if check_model else ModelCard(id=model)
 

@@ -39,6 +39,7 @@ def check(recipe: RecipeSource, overrides: Overrides = (), *, live: bool = False
     """
     with Session() as session:
         recipe, sources = load_recipe(recipe, overrides), []
+        session.hide_teachers_keys(recipe)
         render = _load_renderer(recipe, live)
         for env in recipe.env:
             with _unless_it_lacks(env.label, live):

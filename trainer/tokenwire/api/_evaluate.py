@@ -56,13 +56,14 @@ def evaluate(recipe: RecipeSource, overrides: Overrides = (), *, model: str | Pa
     """
     with Session() as session:
         whole = load_recipe(recipe, overrides)
+        session.hide_teachers_keys(whole)
         subject = _without_training(whole)
         require_services(subject, "An evaluation")
         sources = [source for source in whole.sources() if source.environment.eval_tasks]
         if not sources:
             raise InputError("No environment has held-out tasks. Give a dataset eval_path, or an eval_size above 0.")
         subject = subject.model_copy(update={"model": pick_model(whole, recipe, model)})
-        url, version = session.wait(find_server(subject, session.api_key)) or (None, None)
+        url, version = session.wait(find_server(subject)) or (None, None)
         policy = subject.policy.model_copy(update={"urls": [url] if url else []})
         subject = subject.model_copy(update={"policy": policy})
         require_services(subject, "An evaluation")  # again, since it may now have a server to start

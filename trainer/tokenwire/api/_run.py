@@ -11,6 +11,7 @@ from tokenwire.api._report import report_at_end
 from tokenwire.api._session import Session
 from tokenwire.api._turns import Turns, plan_turns, served_dtype
 from tokenwire.core import InputError
+from tokenwire.core._access import API_KEY_VARIABLE, hiding_secrets
 from tokenwire.core._logs import say
 from tokenwire.recipe import Recipe, load_recipe
 from tokenwire.recipe._reader import Overrides, RecipeSource, name_of
@@ -44,7 +45,8 @@ def train(
 
     ranks = Ranks.of_torchrun()
     if ranks.rank:
-        ranks.follow()
+        with hiding_secrets([API_KEY_VARIABLE]):
+            ranks.follow()
         return None
     with closing(ranks):
         return _lead(recipe, overrides, out, launch=False, resume=resume, ranks=ranks)
@@ -73,6 +75,7 @@ def _lead(
         recipe, name = load_recipe(source, overrides), name_of(source)
         if not launch and (absent := " and ".join(recipe.absent_urls)):
             raise InputError(f"`train` starts no service, and {name} lacks {absent}. Set them, or use `tokenwire run`.")
+        session.hide_teachers_keys(recipe)
         require_services(recipe, "A run")
         from tokenwire.trainer._connect import connect
         from tokenwire.trainer._folder import RunFolder

@@ -12,7 +12,7 @@ from tokenwire.api._blocking import BlockingLoop
 from tokenwire.api._plans import Plans, teachers_to_start
 from tokenwire.api._servers import Server
 from tokenwire.api._turns import Turns
-from tokenwire.core._access import resolve_key
+from tokenwire.core._access import API_KEY_VARIABLE, hiding_secrets, resolve_key
 from tokenwire.core._logs import say
 from tokenwire.core._telemetry import switch_off_telemetry
 from tokenwire.recipe import Recipe
@@ -30,11 +30,17 @@ class Session(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.api_key = resolve_key() or secrets.token_urlsafe()
+        self.enter_context(hiding_secrets([API_KEY_VARIABLE]))
         self._servers: dict[str, list[Server]] = {}
         self._loop = BlockingLoop()
         self.callback(self._loop.close)
         with self.setting_variables():
             switch_off_telemetry()
+
+    def hide_teachers_keys(self, recipe: Recipe) -> None:
+        """Call it before the environments are built, since they run users' code."""
+        for teacher in recipe.teachers:
+            self.enter_context(hiding_secrets(teacher.secret_variables))
 
     def wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         return self._loop.wait(work)

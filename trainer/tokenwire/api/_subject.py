@@ -32,12 +32,12 @@ def pick_model(recipe: Recipe, source: RecipeSource, model: str | Path | None) -
     return given["model"]
 
 
-async def find_server(recipe: Recipe, api_key: str) -> tuple[str, str | None] | None:
+async def find_server(recipe: Recipe) -> tuple[str, str | None] | None:
     """Its URL, and the version of the weights where it has taken a push."""
     for url in recipe.policy.urls:
         say(f"asking the policy at {url} which weights it has")
         try:
-            name, info = await _ask(url, api_key, recipe.policy.patience)
+            name, info = await _ask(url, recipe.policy.patience)
         except ServiceError as error:
             error.add_note("To have a server started for the evaluation, add --set 'policy.urls=[]'.")
             raise
@@ -50,8 +50,8 @@ async def find_server(recipe: Recipe, api_key: str) -> tuple[str, str | None] | 
     return None
 
 
-async def _ask(url: str, api_key: str, patience: float) -> tuple[str, WeightsInfo | None]:
-    async with ModelClient(url, api_key=api_key) as model, WeightsClient(url, api_key=api_key) as weights:
+async def _ask(url: str, patience: float) -> tuple[str, WeightsInfo | None]:
+    async with ModelClient(url) as model, WeightsClient(url) as weights:
         await model.wait_ready(max(patience, 1))
         name = (await model.card()).id
         try:

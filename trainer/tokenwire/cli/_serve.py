@@ -6,7 +6,8 @@ import logging
 import os
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
@@ -72,21 +73,22 @@ def render(
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
     workers: _Workers = 1,
+    allow_no_key: _NoKey = False,
     recipe: RecipeOption = None,
 ) -> None:
     """Messages to token ids, and back."""
     gc.disable()  # until it has loaded: collections during the imports take a tenth of the start
     _prepare("render")
-    from tokenwire.core._access import resolve_key
     from tokenwire.recipe._reader import load_renderer
 
-    config = load_renderer(renderer, overrides or [])
     with ExitStack() as stack:
+        api_key = stack.enter_context(_key_for(host, allow_no_key, "use this service"))
+        config = load_renderer(renderer, overrides or [])
         if workers > 1:  # prometheus_client reads this as it is imported
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = stack.enter_context(TemporaryDirectory(prefix="tokenwire-"))
         from tokenwire.services.render import create_app
 
-        _listen(create_app(model, config, api_key=resolve_key()), host, port, workers)
+        _listen(create_app(model, config, api_key=api_key), host, port, workers)
 
 
 @app.command()
@@ -104,17 +106,12 @@ def policy(
 ) -> None:
     """A model that samples, scores and takes new weights."""
     _prepare("policy")
-    from tokenwire.core import InputError
-    from tokenwire.core._access import API_KEY_VARIABLE, is_loopback, resolve_key
-
-    if not (is_loopback(host) or resolve_key() or allow_no_key):
-        raise InputError(
-            f"Anyone who reaches {host} could replace this policy's weights. "
-            f"Set {API_KEY_VARIABLE}, or pass --allow-no-key."
+    with _key_for(host, allow_no_key, "replace this policy's weights") as api_key:
+        adapter = None if lora is None else _read_lora(lora)
+        service = _model_server(
+            model, engine, dtype, flags or [], api_key, frozen=False, sampling_mask=sampling_mask, lora=adapter
         )
-    adapter = None if lora is None else _read_lora(lora)
-    service = _model_server(model, engine, dtype, flags or [], frozen=False, sampling_mask=sampling_mask, lora=adapter)
-    _listen(service, host, port)
+        _listen(service, host, port)
 
 
 @app.command()
@@ -125,11 +122,26 @@ def teacher(
     dtype: _Dtype = Precision.AUTO,
     host: _Host = "127.0.0.1",
     port: _Port = 8000,
+    allow_no_key: _NoKey = False,
     recipe: RecipeOption = None,
 ) -> None:
     """A frozen model that samples and scores."""
     _prepare("teacher")
-    _listen(_model_server(model, engine, dtype, flags or [], frozen=True), host, port)
+    with _key_for(host, allow_no_key, "use this model") as api_key:
+        _listen(_model_server(model, engine, dtype, flags or [], api_key, frozen=True), host, port)
+
+
+@contextmanager
+def _key_for(host: str, allow_no_key: bool, risk: str) -> Iterator[str | None]:
+    """The key of a service on `host`, which is hidden meanwhile from plugins and child processes."""
+    from tokenwire.core import InputError
+    from tokenwire.core._access import API_KEY_VARIABLE, hiding_secrets, is_loopback, resolve_key
+
+    api_key = resolve_key()
+    if not (api_key or is_loopback(host) or allow_no_key):
+        raise InputError(f"Anyone who reaches {host} could {risk}. Set {API_KEY_VARIABLE}, or pass --allow-no-key.")
+    with hiding_secrets([API_KEY_VARIABLE]):
+        yield api_key
 
 
 def _prepare(service: str) -> None:
@@ -158,13 +170,13 @@ def _model_server(
     engine: Engine,
     dtype: Precision,
     flags: list[str],
+    api_key: str | None,
     *,
     frozen: bool,
     sampling_mask: bool = False,
     lora: "LoraConfig | None" = None,
 ) -> "FastAPI":
     from tokenwire.core import InputError
-    from tokenwire.core._access import resolve_key
     from tokenwire.services._hardware import pick_engine
 
     picked, why = pick_engine(engine.value)
@@ -180,14 +192,14 @@ def _model_server(
             sampling_mask=sampling_mask,
             lora=lora,
             flags=flags,
-            api_key=resolve_key(),
+            api_key=api_key,
         )
     if flags:
         raise InputError(f"{flags[0]} is for vLLM, but {why}. Leave it out, or pass --engine vllm.")
     fit_torch()
     from tokenwire.services import embedded
 
-    return embedded.create_app(model, frozen=frozen, dtype=dtype.value, lora=lora, api_key=resolve_key())
+    return embedded.create_app(model, frozen=frozen, dtype=dtype.value, lora=lora, api_key=api_key)
 
 
 def _listen(service: "FastAPI", host: str, port: int, workers: int = 1) -> None:

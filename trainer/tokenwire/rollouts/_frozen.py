@@ -1,6 +1,5 @@
 """A recipe's [algo.teacher]: a model that is served and never updated."""
 
-import os
 import re
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -8,7 +7,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from tokenwire.clients import TeacherClient
 from tokenwire.core import InputError
-from tokenwire.core._access import check_url
+from tokenwire.core._access import check_url, read_secret
 from tokenwire.core._validation import refuse
 from tokenwire.rollouts._served import ServedConfig
 
@@ -60,11 +59,16 @@ class FrozenModelConfig(ServedConfig):
         """Equal for configs that one server and one client can serve."""
         return self.model_dump_json(exclude={"wait_for_ready_timeout"})
 
+    @property
+    def secret_variables(self) -> list[str]:
+        """The environment variables whose values are for this teacher alone."""
+        return list(filter(None, [self.api_key_var, *self.headers_from_env.values()]))
+
     def api_key(self, own: str) -> str:
-        """`own` is the run's key. It goes to a server that the run did not start only if `api_key_var` names it."""
+        """`own` is the run's key. A server that the run did not start gets only what `api_key_var` names."""
         if self.api_key_var:
             return _variable(self.api_key_var, "api_key_var")
-        return os.environ.get("VLLM_API_KEY", "") if self.base_url else own
+        return "" if self.base_url else own
 
     def all_headers(self) -> dict[str, str]:
         return self.headers | {key: _variable(name, "headers_from_env") for key, name in self.headers_from_env.items()}
@@ -85,7 +89,7 @@ Model: TypeAlias = FrozenModelConfig | Literal["policy"]
 
 
 def _variable(name: str, key: str) -> str:
-    value = os.environ.get(name, "").strip()
+    value = read_secret(name).strip()
     if not re.fullmatch(_HEADER_VALUE, value):
         problem = "holds more than printable ASCII" if value else "is not set"
         raise InputError(f"teacher.{key} names the environment variable {name}, which {problem}.", param=key)

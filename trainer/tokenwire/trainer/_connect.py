@@ -7,7 +7,9 @@ from typing import Any
 
 from tokenwire.clients import InferenceClient, PolicyPool
 from tokenwire.clients._addresses import addresses
+from tokenwire.clients._model import ModelClient
 from tokenwire.clients._replica import Replica
+from tokenwire.core._access import resolve_key
 from tokenwire.core._tasks import gather
 from tokenwire.recipe import Recipe
 from tokenwire.rollouts._models import Models
@@ -42,7 +44,7 @@ async def connect(recipe: Recipe, urls: Addresses, run: str, api_key: str) -> As
     pool = PolicyPool(
         urls.policies,
         run=run,
-        api_key=api_key,
+        api_key=_key(api_key, started=not settings.urls),
         timeout=settings.timeout,
         patience=settings.patience if settings.urls else min(settings.patience, _OWN_PATIENCE),
         concurrency=settings.concurrency,
@@ -56,28 +58,35 @@ async def visit(
     recipe: Recipe, urls: Addresses, api_key: str, patience: float
 ) -> AsyncIterator[tuple[Models, Visited]]:
     """`connect` for one who only reads: it claims no server, and samples from the first, whatever weights that has."""
-    settings, patience = recipe.policy, max(patience, 1)
-    options: dict[str, Any] = {"api_key": api_key, "timeout": settings.timeout, "concurrency": settings.concurrency}
+    settings = recipe.policy
+    patience = max(patience, 1)
+    key = _key(api_key, started=not settings.urls)
+    options: dict[str, Any] = {"api_key": key, "timeout": settings.timeout, "concurrency": settings.concurrency}
     async with AsyncExitStack() as stack:
         found = [(url, name) for name in urls.policies for url in await addresses(name) or [name]]
         replicas = [await stack.enter_async_context(aclosing(Replica(url, name, **options))) for url, name in found]
         await (servers := Visited(replicas, patience)).wait_ready()
-        yield await stack.enter_async_context(_models(recipe, urls, urls.policies[0], api_key, patience)), servers
+        first = ModelClient(urls.policies[0], **options)
+        yield await stack.enter_async_context(_models(recipe, urls, first, api_key, patience)), servers
+
+
+def _key(api_key: str, *, started: bool) -> str:
+    """A key that the run made up is only for the services that it has `started`. Others get the user's, or none."""
+    return api_key if started else resolve_key() or ""
 
 
 @asynccontextmanager
 async def _models(
-    recipe: Recipe, urls: Addresses, server: PolicyPool | str, api_key: str, patience: float | None = None
+    recipe: Recipe, urls: Addresses, server: PolicyPool | ModelClient, api_key: str, patience: float | None = None
 ) -> AsyncIterator[Models]:
     settings = recipe.policy
+    render_key = _key(api_key, started=not recipe.render.url)
     async with AsyncExitStack() as stack:
         policy = InferenceClient(
             urls.render,
             server,
             renderer=recipe.renderer,
-            api_key=api_key,
-            timeout=_RENDER_PATIENCE if isinstance(server, PolicyPool) else settings.timeout,  # a pool has its own
-            concurrency=settings.concurrency,
+            api_key=render_key,
             ready_timeout=patience or _RENDER_PATIENCE,
         )
         await stack.enter_async_context(policy)
@@ -89,7 +98,7 @@ async def _models(
                     urls.render,
                     teacher.client(url, api_key, timeout=settings.timeout, concurrency=settings.concurrency),
                     renderer=policy.renderer,  # so that a teacher is fed exactly the ids that the policy is
-                    api_key=api_key,
+                    api_key=render_key,
                     ready_timeout=patience or teacher.wait_for_ready_timeout,
                 )
             )
