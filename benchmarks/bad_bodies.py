@@ -6,6 +6,7 @@ Once it has loaded, the server may grow by 500 MB and no more. It reads Linux's 
 """
 
 import json
+import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import psutil
 
 from render import started
 from render_large import memory
@@ -38,7 +38,7 @@ def requests(engine: str) -> Iterator[tuple[str, str, str, bytes]]:
     yield "1M unknown keys", "POST", GENERATE, generate(**dict.fromkeys(map(str, range(10**6))))
     yield "1M floats in `tokens`", "POST", "/detokenize", json.dumps({"tokens": floats}).encode()
     entry = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
-    yield "a push with a 30 MB header", "PUT", "/weights/v1", push(dict.fromkeys(map(str, range(450_000)), entry))
+    yield "a push with a 30 MB header", "PUT", "/weights/v1", push(dict.fromkeys(map(str, range(460_000)), entry))
     yield "the same with 1 MB", "PUT", "/weights/v1", push(dict.fromkeys(map(str, range(15_000)), entry))
     if engine == "vllm":
         yield "1M floats in `prompt`", "POST", "/v1/completions", json.dumps({"prompt": floats}).encode()
@@ -49,8 +49,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", engine: str = "embe
     command = ["-m", "tokenwire.cli", "serve", "policy", f"--model={model}", f"--engine={engine}"]
     with started(*command) as server, ThreadPoolExecutor() as pool, httpx.Client(timeout=120) as http:
         server.http.get("/v1/models", timeout=600).raise_for_status()
-        process = psutil.Process(server.process.pid)
-        process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + CAP_BYTES,) * 2)
+        process = server.process
+        cap = process.memory_info().vms + CAP_BYTES
+        resource.prlimit(process.pid, resource.RLIMIT_AS, (cap, cap))
         print("| body | status | seconds | MB over idle | slowest /health, ms |")
         print("|---" * 5 + "|")
         for name, method, path, body in requests(engine):
