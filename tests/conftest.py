@@ -123,6 +123,8 @@ def run(tmp_path, render_url, policy_url, monkeypatch):
         render=render_url,
         resume=False,
     ):
+        if api_key:
+            monkeypatch.setenv("TOKENWIRE_API_KEY", api_key)
         given = [f"model={model}", "steps=3", "batch.prompts=4", f"policy.urls={list(urls)}"]
         recipe = load_recipe(recipe, [*given, *overrides])
         sources, folder = recipe.sources(), RunFolder(tmp_path / out, recipe, resume=resume)

@@ -64,7 +64,7 @@ def test_large_bad_json_is_refused_at_its_first_problem(capped, path, fields, ex
 @pytest.mark.parametrize(
     ("entries", "shape", "expected"),
     [
-        (460_000, [1], "starts with a header's length of 30,"),
+        (460_000, [1], "the length of a header of at most"),
         (1, [9] * 300_000, "header cannot be read"),
         (10_000, [0.5], "header cannot be read"),
         (10_000, [1], "do not fit the served model"),

@@ -63,8 +63,8 @@ class Staging:
         header_bytes = int.from_bytes(await body.read(8), "little")
         if header_bytes > self._max_header_bytes:
             raise InputError(
-                f"The body is not a safetensors file of this model: it starts with a header's length of "
-                f"{header_bytes:,} bytes, and the limit is {self._max_header_bytes:,}."
+                "The body is not a safetensors file of this model: it does not start with the length of a header of "
+                f"at most {self._max_header_bytes:,} bytes."
             )
         parts, base = decode_header(bytes(await body.read(header_bytes)), self.specs)
         if base and base != self.digest:
