@@ -29,9 +29,13 @@ from tokenwire.core._tasks import gather
 
 @dataclass(frozen=True, kw_only=True)
 class Completion(Sampled):
-    """The ids that were sampled, and what they say. Train on the ids: `message` may encode to others."""
+    """The ids that were sampled, and what they say. Train on the ids: `message` may encode to others.
+
+    `text` is the reply as it was sampled, with its reasoning, calls and outer whitespace, and without its stop token.
+    """
 
     message: ParsedMessage
+    text: str = ""
 
 
 class InferenceClient:
@@ -177,11 +181,15 @@ class InferenceClient:
         )
         distinct = {tuple(sample.completion_ids): sample for sample in samples}
         parsed = await gather(
-            self._render.parse(ids, prompt_ids=sample.prompt_ids, tools=tools, renderer=self.renderer)
+            self._render.parse_with_text(ids, prompt_ids=sample.prompt_ids, tools=tools, renderer=self.renderer)
             for ids, sample in distinct.items()
         )
-        messages = dict(zip(distinct, parsed, strict=True))
-        return [Completion(**vars(sample), message=messages[tuple(sample.completion_ids)]) for sample in samples]
+        readings = dict(zip(distinct, parsed, strict=True))
+        completions = []
+        for sample in samples:
+            message, text = readings[tuple(sample.completion_ids)]
+            completions.append(Completion(**vars(sample), message=message, text=text))
+        return completions
 
     async def score(self, token_ids: Sequence[int], *, cache_salt: str | None = None) -> list[float]:
         """The untempered logprob of each token given those before it. The first has none, and gets 0."""

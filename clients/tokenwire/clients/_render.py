@@ -17,7 +17,7 @@ from tokenwire.core import (
     Tool,
     parse_renderer,
 )
-from tokenwire.core._render_api import RenderedBatch, Text, TokenIds
+from tokenwire.core._render_api import ParsedReply, RenderedBatch, Text, TokenIds
 from tokenwire.core._renderer import dump_renderer
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
@@ -101,6 +101,19 @@ class RenderClient(ServiceClient):
         return await self._post(
             "/parse", ParsedMessage, renderer, token_ids=token_ids, prompt_ids=prompt_ids, tools=tools
         )
+
+    async def parse_with_text(
+        self,
+        token_ids: Sequence[int],
+        *,
+        prompt_ids: Sequence[int] | None = None,
+        tools: Sequence[Tool] | None = None,
+        renderer: RendererConfig | None = None,
+    ) -> tuple[ParsedMessage, str]:
+        """`parse`, and the text as it was sampled: with reasoning and calls, and without the stop token."""
+        turn = {"token_ids": token_ids, "prompt_ids": prompt_ids, "tools": tools}
+        reply = await self._post("/parse", ParsedReply, renderer, **turn, include=["text"])
+        return reply.message, reply.text
 
     async def tokenize(self, text: str) -> list[int]:
         return (await self._post("/tokenize", TokenIds, None, text=text)).token_ids

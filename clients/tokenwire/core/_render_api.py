@@ -60,7 +60,8 @@ class BridgeRequest(RenderOptions):
 class ParseRequest(ConfigRequest):
     token_ids: _Ids
     prompt_ids: _Ids | None = None
-    tools: Tools | None = None
+    tools: Tools | None = Field(default=None, description="Without them, nothing is a call.")
+    include: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
 
 
 class TokenizeRequest(ConfigRequest):
@@ -121,6 +122,16 @@ class ParsedMessage(BaseModel):
     reasoning_content: str | None = None
     tool_calls: list[ParsedToolCall] = []
     unknown_ids: list[int] = []
+
+
+class ParsedReply(ParsedMessage):
+    """A message, and the text that it was parsed from."""
+
+    text: str = Field(default="", description="On request: all that was sampled, without the stop token.")
+
+    @property
+    def message(self) -> ParsedMessage:
+        return ParsedMessage(**{name: getattr(self, name) for name in ParsedMessage.model_fields})
 
 
 class RenderInfo(BaseModel):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from types import NoneType
 from typing import Annotated, Any, get_args
 
@@ -12,6 +13,9 @@ from renderers import BaseRendererConfig
 from tokenwire.core._errors import InputError
 from tokenwire.core._own_renderers import ChatMLRendererConfig, MuseGlimmerRendererConfig, PluginRendererConfig
 from tokenwire.core._validation import StrictModel, check_keys, choose, refuse, validate
+
+ALLOW_MISMATCH = "allow_template_mismatch"
+"""The option of every family that lets it differ from the model's chat template."""
 
 _REFUSED = {
     "auto": "it goes by exact hub names and falls back to an inexact renderer. "
@@ -37,10 +41,32 @@ def _validate(data: Any) -> BaseRendererConfig:
     if name == "custom":
         return PluginRendererConfig.model_validate(dict(data), strict=True)
     if isinstance(data, BaseRendererConfig):
-        if type(data) is not RENDERER_FAMILIES.get(str(name)):
+        family = RENDERER_FAMILIES.get(str(name))
+        if not family or type(data) not in (family, _with_mismatch_option(family)):
             raise ValueError(f"{type(data).__name__} is of no built-in family. Use a PluginRendererConfig")
         return data
-    return check_options(choose(data, "name", RENDERER_FAMILIES), data, str(name))
+    family = choose(data, "name", RENDERER_FAMILIES)
+    config = check_options(_with_mismatch_option(family), data, str(name))
+    if allows_mismatch(config):
+        return config
+    return check_options(family, {key: value for key, value in data.items() if key != ALLOW_MISMATCH}, str(name))
+
+
+@cache
+def _with_mismatch_option(family: type[BaseRendererConfig]) -> type[BaseRendererConfig]:
+    """A subclass with our one option. A config that does not set it stays of the library's own class."""
+    members = {
+        "__module__": __name__,
+        "__annotations__": {ALLOW_MISMATCH: bool},
+        ALLOW_MISMATCH: False,
+        "_internal_fields": family._internal_fields | {ALLOW_MISMATCH},
+        "__reduce__": lambda config: (parse_renderer, (dump_renderer(config),)),  # pickle cannot import this class
+    }
+    return type(family.__name__, (family,), members)
+
+
+def allows_mismatch(config: BaseRendererConfig) -> bool:
+    return getattr(config, ALLOW_MISMATCH, False) is True
 
 
 def check_options(family: type[BaseRendererConfig], data: dict[str, Any], name: str) -> BaseRendererConfig:
@@ -73,7 +99,8 @@ def dump_renderer(config: BaseRendererConfig) -> dict[str, Any]:
 
 def fingerprint(tokenizer_fingerprint: str, chat_template: str | None, config: BaseRendererConfig) -> str:
     """Of all that decides a conversation's ids."""
-    parts = [tokenizer_fingerprint, chat_template, dump_renderer(config)]
+    options = {key: value for key, value in dump_renderer(config).items() if key != ALLOW_MISMATCH}
+    parts = [tokenizer_fingerprint, chat_template, options]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

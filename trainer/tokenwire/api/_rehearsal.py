@@ -50,6 +50,7 @@ class _Script:
             weight_versions=[],
             finish_reason="stop",
             message=ParsedMessage(content=reply),
+            text=reply,
         )
 
 

@@ -12,6 +12,7 @@ from tokenwire.recipe._recipe import Recipe
 _FREE = re.compile(
     r"(render|policy|trainer|checkpoint|eval|monitor)\..*|max_off_policy_steps|batch\.micro_batch_tokens"
     r"|env\.\d+\.(timeout|reward_timeout|concurrency|path)|.*\.teacher\.(?!name$).*"
+    r"|renderer\.allow_template_mismatch"
 )
 
 

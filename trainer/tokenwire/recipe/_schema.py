@@ -6,6 +6,7 @@ from typing import Any, get_origin
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
+from tokenwire.core._renderer import ALLOW_MISMATCH, RENDERER_FAMILIES
 from tokenwire.recipe._keys import Key, all_keys, keys_of, tag_of
 from tokenwire.recipe._recipe import Recipe
 from tokenwire.rollouts import AlgorithmConfig, EnvironmentConfig
@@ -15,6 +16,7 @@ from tokenwire.rollouts.rewards._config import BUILT_IN
 _REFERENCE = {"type": "string", "pattern": r"^.+:[^:]+$"}
 _OWN_CLASS = {"type": "object", "properties": {"type": _REFERENCE}, "required": ["type"]}
 _OWN_RENDERER = {"type": "object", "properties": {"name": {"const": "custom"}}, "required": ["name", "import_path"]}
+_ALLOW_MISMATCH = {"type": "boolean", "default": False, "description": "may differ from the model's chat template"}
 
 
 class _Generator(GenerateJsonSchema):
@@ -35,6 +37,8 @@ def recipe_schema() -> dict[str, Any]:
     for cls in classes:
         definition = definitions[cls.__name__]
         definition.pop("description", None)  # a docstring, which is for the reader of the code
+        if cls in RENDERER_FAMILIES.values():
+            definition["properties"][ALLOW_MISMATCH] = _ALLOW_MISMATCH
         for key in keys_of(cls):
             if key.classes:
                 definition["properties"][key.name] = _table(key)

@@ -58,7 +58,6 @@ class GroupSampler:
             call = (seat, len(trace.turns))
             seed = derive_seed(self._seed, *call) if any(call) else self._seed
             completion = await self._sample(prompt_ids, trace.tools, seed, trace.episode)
-            text = await self._text(completion)
         except (DroppedError, InputError):
             raise
         except Exception as error:
@@ -67,7 +66,9 @@ class GroupSampler:
             self.fatal = self.fatal or error  # kept, since an environment may swallow it
             raise
         completion = completion if self.voice.params.top_k > 0 else replace(completion, sampling_mask=None)
-        return Turn(messages=list(trace.messages), completion=completion, text=text, observations=observations)
+        return Turn(
+            messages=list(trace.messages), completion=completion, text=completion.text, observations=observations
+        )
 
     async def _prompt(self, trace: Trace, new: Sequence[Message] | None) -> tuple[list[int], list[Observation]]:
         client, observe = self.voice.client, self.voice.observe and bool(trace.turns)
@@ -100,12 +101,6 @@ class GroupSampler:
             return dict(zip(sorted(episodes), (each for reply in replies for each in reply), strict=True))
 
         return (await self._once(ticket, request))[episode]
-
-    async def _text(self, completion: Completion) -> str:
-        if completion.message.reasoning_content is None and not completion.message.tool_calls:
-            return completion.message.content
-        stopped = completion.finish_reason == "stop"
-        return await self.voice.client.detokenize(completion.completion_ids[: -1 if stopped else None])
 
     async def _once(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, _Result]]) -> _Result:
         if key not in self._shared:

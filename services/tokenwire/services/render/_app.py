@@ -13,6 +13,7 @@ from tokenwire.core._render_api import (
     BridgeRequest,
     ConfigRequest,
     DetokenizeRequest,
+    ParsedReply,
     ParseRequest,
     RenderedBatch,
     RenderRequest,
@@ -48,7 +49,7 @@ def create_app(model: str, renderer: RendererConfig | None = None, *, api_key: s
         """Many conversations, in order. One that is refused fails the call, by its number."""
         return service.render_batch(request)
 
-    @app.post("/parse")
+    @app.post("/parse", response_model=ParsedReply)
     def parse(request: ParseRequest, service: RenderService = loaded) -> ParsedMessage:
         """Sampled ids as a message."""
         return service.parse(request)

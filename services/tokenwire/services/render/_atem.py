@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic_core import from_json
 from renderers import ParsedToolCall, ToolCallParseStatus
 
 from tokenwire.core import Tool
 from tokenwire.core._messages import function_of
+from tokenwire.services.render._tagged_calls import Tags, read_call
+from tokenwire.services.render._values import Toolset
 
 _INVOKE, _PARAMETER = '<atem:invoke name="', '<atem:parameter name="'
 _INVOKE_END, _PARAMETER_END = "</atem:invoke>", "</atem:parameter>"
-# Values are not escaped, so a closing tag ends one only where the markup goes on as it should.
-_NEXT_PARAMETER = re.compile(rf"{_PARAMETER_END}\s*+{_PARAMETER}")
+_TAGS = Tags(_PARAMETER, '">', _PARAMETER_END)
 _NEXT_INVOKE = re.compile(rf"(?<={_INVOKE_END})(?:\s*+</?atem:function_calls>)*+\s*+(?={_INVOKE})")
 
 
@@ -57,14 +57,7 @@ def write_call(function: Mapping[str, Any]) -> str:
     return _markup(function["name"], [_parameter(key, value) for key, value in values.items()])
 
 
-def schemas_of(tools: list[Tool] | None) -> dict[str, Any]:
-    """Each tool's parameters, by its name and theirs."""
-    functions = map(function_of, tools or [])
-    found = {function["name"]: (function.get("parameters") or {}).get("properties") for function in functions}
-    return {name: properties for name, properties in found.items() if isinstance(properties, dict)}
-
-
-def read_calls(body: str, recipient: str, schemas: Mapping[str, Any]) -> Iterator[ParsedToolCall]:
+def read_calls(body: str, recipient: str, tools: Toolset) -> Iterator[ParsedToolCall]:
     """At least one call, since a block addressed to a tool is an attempt whatever it holds."""
     for raw in _NEXT_INVOKE.split(body):
         name, named, rest = raw.partition(_INVOKE)[2].partition('">')
@@ -74,45 +67,7 @@ def read_calls(body: str, recipient: str, schemas: Mapping[str, Any]) -> Iterato
             status = ToolCallParseStatus.UNCLOSED_BLOCK if begun else ToolCallParseStatus.MALFORMED_STRUCTURE
             yield ParsedToolCall(raw, (name if named else recipient) or None, status=status)
         else:
-            arguments, status = _read_arguments(inside.strip(), schemas.get(name, {}))
-            yield ParsedToolCall(raw, name or None, arguments, status=status if name else status.MISSING_NAME)
-
-
-def _read_arguments(text: str, schemas: Mapping[str, Any]) -> tuple[dict[str, Any] | None, ToolCallParseStatus]:
-    arguments: dict[str, Any] = {}
-    status = ToolCallParseStatus.OK
-    if text and not (text.startswith(_PARAMETER) and text.endswith(_PARAMETER_END)):
-        return None, status.MALFORMED_STRUCTURE
-    for parameter in _NEXT_PARAMETER.split(text[len(_PARAMETER) : -len(_PARAMETER_END)]) if text else []:
-        key, named, value = parameter.partition('">')
-        if not named:
-            return None, status.MALFORMED_STRUCTURE
-        types = _types(schemas.get(key))
-        arguments[key] = value
-        try:
-            typed = from_json(value, allow_inf_nan=False)
-        except ValueError:
-            if types and "string" not in types:
-                status = ToolCallParseStatus.INVALID_JSON
-        else:
-            if not isinstance(typed, str) and ("string" not in types or types & _json_types(typed)):
-                arguments[key] = typed
-    return arguments, status
-
-
-def _types(schema: object) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    declared = schema.get("type", [])
-    types = {str(name) for name in (declared if isinstance(declared, list) else [declared])}
-    for options in (schema.get("anyOf"), schema.get("oneOf")):
-        types = types.union(*map(_types, options if isinstance(options, list) else []))
-    return types
-
-
-def _json_types(value: object) -> set[str]:
-    names = {bool: "boolean", int: "integer number", float: "number", list: "array", dict: "object"}
-    return set(names.get(type(value), "null").split())
+            yield read_call(raw, name, _TAGS.split(inside), tools)
 
 
 def _markup(name: str, lines: list[str]) -> str:

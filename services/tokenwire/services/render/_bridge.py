@@ -7,14 +7,14 @@ from tokenwire.core._render_api import BridgeRequest
 from tokenwire.services.render._conversation import NAMES_TOOL_RESULTS, prepare
 from tokenwire.services.render._families import Family
 from tokenwire.services.render._masks import included, job_for
-from tokenwire.services.render._parsing import parse, shorten
+from tokenwire.services.render._parsing import read, shorten
 
 _START_ANEW = "Render the whole conversation, as a new sample."
 
 
 def bridge(family: Family, request: BridgeRequest) -> dict[str, Any]:
     prompt, completion = request.prompt_ids, request.completion_ids
-    stops = set(family.renderer.get_stop_token_ids())
+    stops = set(family.stop_ids)
     if any(message["role"] == "assistant" for message in request.messages):
         return _cannot("An assistant message is no sampled turn, and messages holds one.")
     if not stops.isdisjoint(completion[:-1]):
@@ -24,14 +24,18 @@ def bridge(family: Family, request: BridgeRequest) -> dict[str, Any]:
     messages, tools = prepare(
         family, request.messages, request.tools, allow_control_tokens=request.allow_control_tokens, first=False
     )
+    # The renderer is shown its own stop token in place of an end that it does not know.
+    ends_otherwise = bool(completion) and completion[-1] in family.other_end_ids
+    shown = [*completion[:-1], family.stop_ids[0]] if ends_otherwise else completion
     with job_for(family, request.include, messages, tools) as job:
-        previous = [shorten(family, job, ids) for ids in (prompt, completion)]
+        previous = [shorten(family, job, ids) for ids in (prompt, shown)]
         rendered = family.renderer.bridge_to_next_turn(previous[0], previous[1], messages, tools=tools)
     if rendered is None:
         return _cannot(_diagnose(family, request, messages))
     ids = job.expand(rendered.token_ids)
-    if ids[: len(prompt) + len(completion)] != prompt + completion:
+    if ids[: len(prompt) + len(completion)] != prompt + shown:
         return _cannot(f"{family.name} writes this turn differently once it is history.")
+    ids[len(prompt) : len(prompt) + len(completion)] = completion
     return {"token_ids": ids, "reason": None, **included(family, request.include, rendered, ids, messages)}
 
 
@@ -47,7 +51,7 @@ def _diagnose(family: Family, request: BridgeRequest, messages: list[Message]) -
             f"{family.name} drops earlier reasoning at a new user message, which changes the ids before it. "
             'To keep it, set renderer.thinking_retention to "all".'
         )
-    parsed = parse(family, request.completion_ids, request.prompt_ids, request.tools)
+    parsed, _ = read(family, request.completion_ids, request.prompt_ids, request.tools)
     if parsed.reasoning_content is not None and not (parsed.content or parsed.tool_calls):
         return "The completion stops inside its reasoning."
     return f"The template of {family.name} cannot put these messages after this completion."
@@ -59,10 +63,10 @@ def _name_results(family: Family, request: BridgeRequest) -> None:
     results = [index for index, message in enumerate(messages) if message["role"] == "tool"]
     if all(messages[index].get("name") for index in results):
         return
-    calls = parse(family, request.completion_ids, request.prompt_ids, request.tools).tool_calls
+    calls = read(family, request.completion_ids, request.prompt_ids, request.tools)[0].tool_calls
     for number, index in enumerate(results):
         name = messages[index].get("name") or (calls[number].name if len(calls) == len(results) else None)
-        if not name:
+        if not isinstance(name, str) or not name:
             raise InputError(
                 f"messages.{index}.name is required: {family.name} writes the tool's name, and the completion's "
                 f"{len(calls)} calls do not give one for each of these {len(results)} results.",

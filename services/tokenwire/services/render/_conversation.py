@@ -18,7 +18,8 @@ _RESCAN_MESSAGES, _MOST_RESCANNED = ("gpt-oss", "deepseek-v4", "gemma4"), 2**14
 _USER = {"role": "user", "content": "?"}
 
 
-def _calling(name: str, arguments: object) -> list[Message]:
+def calling(name: str, arguments: object) -> list[Message]:
+    """A conversation that ends in one call, to probe a family with."""
     call = {"type": "function", "id": name, "function": {"name": name, "arguments": arguments}}
     return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}]
 
@@ -46,6 +47,8 @@ def prepare(
             _check_message(family, message, index, opens=first and index == 0)
     if family.name in NAMES_TOOL_RESULTS:
         _name_results(messages)
+    if family.name.startswith("kimi"):
+        _name_in_ids(messages)
     if family.name == "gpt-oss":  # harmony encodes all text as text
         if allow_control_tokens:
             reason = "allow_control_tokens cannot take effect: gpt-oss never makes control ids of text."
@@ -61,6 +64,10 @@ def check_tools(family: Family, tools: list[Tool] | None) -> None:
         raise _no_format(family, "tools", "tools")
 
 
+def writes_calls(family: Family) -> bool:
+    return family.writes("a_call", calling("a_call", {}))
+
+
 def _check_message(family: Family, message: Message, index: int, *, opens: bool) -> None:
     where = f"messages.{index}"
     if message["role"] == "system" and not opens and not family.writes("a_system", _LATE_SYSTEM):
@@ -68,7 +75,7 @@ def _check_message(family: Family, message: Message, index: int, *, opens: bool)
     if message.get("reasoning_content") and not _reasons(family):
         raise _no_format(family, f"{where}.reasoning_content", "reasoning")
     for number, call in enumerate(message.get("tool_calls", ())):
-        if not family.writes("a_call", _calling("a_call", {})):
+        if not writes_calls(family):
             raise _no_format(family, f"{where}.tool_calls", "tool calls")
         if family.name.startswith("kimi") and not call.get("id"):
             param = f"{where}.tool_calls.{number}.id"
@@ -76,7 +83,7 @@ def _check_message(family: Family, message: Message, index: int, *, opens: bool)
                 f"{param} is required: Kimi writes it, as functions.NAME:0, in the name's place.", param=param
             )
         arguments = call["function"]["arguments"]
-        if not isinstance(arguments, str) or family.writes("a_fragment", _calling("f", "a_fragment {")):
+        if not isinstance(arguments, str) or family.writes("a_fragment", calling("f", "a_fragment {")):
             continue
         if not arguments.strip():
             call["function"]["arguments"] = {}
@@ -87,7 +94,7 @@ def _check_message(family: Family, message: Message, index: int, *, opens: bool)
 
 def _reasons(family: Family) -> bool:
     """A family that reasons may drop that from history, as its template does."""
-    question, reply = _calling("f", {})
+    question, reply = calling("f", {})
     thinks = family.name != "chatml" and "<think>" in family.tokenizer.vocabulary.added_ids
     return thinks or family.writes("a_thought", [question, reply | _THOUGHT], _TOOLS)
 
@@ -111,6 +118,20 @@ def _name_results(messages: list[Message]) -> None:
         names.update({call["id"]: call["function"]["name"] for call in message.get("tool_calls", ()) if "id" in call})
         if message["role"] == "tool" and not message.get("name") and message.get("tool_call_id") in names:
             message["name"] = names[message["tool_call_id"]]
+
+
+def _name_in_ids(messages: list[Message]) -> None:
+    """Kimi writes a call's id in place of its name, so an id that lacks the name becomes `functions.NAME:N`."""
+    renamed = {}
+    count = 0
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            named = f"functions.{call['function']['name']}"
+            renamed[call["id"]] = call["id"] if call["id"].rpartition(":")[0] == named else f"{named}:{count}"
+            call["id"] = renamed[call["id"]]
+            count += 1
+        if message.get("tool_call_id") in renamed:
+            message["tool_call_id"] = renamed[message["tool_call_id"]]
 
 
 def _guard(vocabulary: Vocabulary, message: Message) -> Message:

@@ -6,30 +6,12 @@ from tokenwire.core import ChatMLRendererConfig, InputError, Message, Tool
 from tokenwire.core._renderer import RENDERER_FAMILIES, family_name
 from tokenwire.services.render._families import Families
 from tokenwire.services.render._template import apply_template
+from tokenwire.services.render._template_check import ANSWER, CALL, RESULT, SYSTEM, THOUGHT, TOOLS, USER
 
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "add",
-        "description": "Adds one.",
-        "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]},
-    },
-}
-_CALL = {"type": "function", "id": "call-1", "function": {"name": "add", "arguments": {"x": 1}}}
-_SYSTEM = {"role": "system", "content": "Be brief."}
-_USER = {"role": "user", "content": "What follows 1?"}
 _PROBES: list[tuple[list[Message], list[Tool] | None]] = [
-    ([_USER], None),
-    ([_SYSTEM, _USER, {"role": "assistant", "content": "2", "reasoning_content": "Count."}, _USER], None),
-    (
-        [
-            _SYSTEM,
-            _USER,
-            {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [_CALL]},
-            {"role": "tool", "content": "2", "tool_call_id": "call-1", "name": "add"},
-        ],
-        [_TOOL],
-    ),
+    ([USER], None),
+    ([SYSTEM, USER, ANSWER | THOUGHT, USER], None),
+    ([SYSTEM, USER, CALL | THOUGHT, RESULT], TOOLS),
 ]
 
 

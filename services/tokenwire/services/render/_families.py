@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
@@ -53,6 +54,22 @@ class Family:
         return family_name(self.config)
 
     @cached_property
+    def parser(self) -> str:
+        """The module of its parser, which several families may share, and a plug-in may inherit."""
+        return self.renderer.parse_response.__module__
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The renderer's own, of which the first closes a turn, and then the other ends that the model's files name."""
+        return [*self.renderer.get_stop_token_ids(), *self.other_end_ids]
+
+    @cached_property
+    def other_end_ids(self) -> list[int]:
+        """The stop tokens that the renderer does not know as such."""
+        own = self.renderer.get_stop_token_ids()
+        return [token for token in self.tokenizer.vocabulary.end_ids if token not in own]
+
+    @cached_property
     def takes_shorthand(self) -> bool:
         """The tests show it for the built-in families. A plug-in might count or cut its tokens."""
         return not isinstance(self.config, PluginRendererConfig)
@@ -77,9 +94,15 @@ class Family:
 
 
 class Families:
-    """`plugin` is the operator's, from start-up. A request can select it, and can never load another."""
+    """`plugin` is the operator's, from start-up. A request can select it, and can never load another.
 
-    def __init__(self, tokenizer: Tokenizer, today: str, plugin: Plugin | None) -> None:
+    `check` is given each renderer once it is built, and may refuse it.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, today: str, plugin: Plugin | None, check: Callable[[Family], None]
+    ) -> None:
+        self._check = check
         self.tokenizer, self._today, self._plugin = tokenizer, today, plugin
         self._cached = lru_cache(maxsize=64)(self._build)
 
@@ -94,7 +117,9 @@ class Families:
         config = parse_renderer({"name": name, **json.loads(options)})
         try:
             config = self._settle(config)
-            return Family(config, self._renderer(config), self.tokenizer)
+            family = Family(config, self._renderer(config), self.tokenizer)
+            self._check(family)
+            return family
         except InputError:
             raise
         except Exception as error:  # the library reports a missing control token by assert, among other ways

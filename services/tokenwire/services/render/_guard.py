@@ -43,10 +43,15 @@ class Guard:
                 return self._mark(text)
         return text
 
-    def _mark(self, text: str) -> str:
+    def whole_tokens(self, text: str) -> str:
+        """`text` with a mark in each control token that it spells out in full."""
         found = 1
         while found:  # again, for tokens that overlap
             text, found = self._control.subn(lambda match: match[0][0] + MARK + match[0][1:], text)
+        return text
+
+    def _mark(self, text: str) -> str:
+        text = self.whole_tokens(text)
         # A text that ends in half a control token could be completed by whatever the renderer writes next.
         end = len(text.rstrip())
         for first in self._first.finditer(text, max(end - self._longest, 0), end):

@@ -48,3 +48,19 @@ def build_gpt_oss(tokenizer: Tokenizer, config: GptOssRendererConfig) -> GptOssR
     if _Limited.shared.encoding.encode(_SAMPLE, allowed_special="all") != tokenizer.vocabulary.encode(_SAMPLE):
         raise ValueError("its vocabulary is not o200k_harmony")
     return renderer
+
+
+def with_open_header(tokenizer: Tokenizer, ids: list[int], prompt_ids: list[int] | None) -> list[int]:
+    """`ids` from the start of their first message. The library reads only messages whose whole header it is given."""
+    added = tokenizer.vocabulary.added_ids
+    start = added["<|start|>"]
+    controls = {start, added["<|channel|>"], added["<|message|>"], added["<|end|>"]}
+    first = next((token for token in ids if token in controls), start)
+    prompt = prompt_ids or []
+    opened = prompt[len(prompt) - 1 - prompt[::-1].index(start) :] if start in prompt else []
+    if first == start:
+        return ids
+    if first != added["<|end|>"]:  # the reply writes its header, or the rest of it
+        is_in_header = opened and added["<|message|>"] not in opened
+        return (opened if is_in_header else tokenizer.encode("<|start|>assistant")) + ids
+    return ids if opened else tokenizer.encode("<|start|>assistant<|channel|>analysis<|message|>") + ids

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from renderers import ParsedResponse
 
 from tokenwire.core import Message, MuseGlimmerRendererConfig, Tool
-from tokenwire.services.render._atem import describe_tools, namespaces, read_calls, schemas_of, write_call
+from tokenwire.services.render._atem import describe_tools, namespaces, read_calls, write_call
 from tokenwire.services.render._pieces import Piece, PieceRenderer
 from tokenwire.services.render._tokenizer import Tokenizer
+from tokenwire.services.render._values import Toolset
 
 _START, _MESSAGE, _EOM, _EOT = "<|start|>", "<|message|>", "<|eom|>", "<|eot|>"
 _HEADER = re.compile(r"\s*+(?:assistant)?\s*+(?:to=(\S*+))?\s*+")
@@ -46,7 +47,8 @@ class MuseGlimmerRenderer(PieceRenderer):
     def parse_response(
         self, token_ids: list[int], *, tools: list[Tool] | None = None, prompt_ids: list[int] | None = None
     ) -> ParsedResponse:
-        stops, schemas = self.get_stop_token_ids(), schemas_of(tools)
+        stops = self.get_stop_token_ids()
+        toolset = Toolset(tools)
         end = next((index for index, token in enumerate(token_ids) if token in stops), len(token_ids))
         blocks = list(self._blocks(self._open_header(prompt_ids or []) + token_ids[:end]))
         thoughts = [block.body for block in blocks if block.recipient == "self"]
@@ -54,7 +56,7 @@ class MuseGlimmerRenderer(PieceRenderer):
         return ParsedResponse(
             content="".join(block.body for block in blocks if block.recipient == "user"),
             reasoning_content="\n".join(thoughts) if thoughts else None,
-            tool_calls=[call for block in calls for call in read_calls(block.body, block.recipient, schemas)],
+            tool_calls=[call for block in calls for call in read_calls(block.body, block.recipient, toolset)],
         )
 
     def _open_header(self, prompt_ids: list[int]) -> list[int]:

@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 from renderers import BaseRendererConfig
 
 from tokenwire.core._pages import BASE_STYLE, content_policy
-from tokenwire.core._renderer import RENDERER_FAMILIES
+from tokenwire.core._renderer import ALLOW_MISMATCH, RENDERER_FAMILIES
 
 _FILES = Path(__file__).with_name("playground")
 _SCRIPTS = ("dom.js", "editor.js", "tokens.js", "main.js")
@@ -36,4 +36,5 @@ def _page() -> tuple[str, str]:
 def _options(config: type[BaseRendererConfig]) -> dict[str, Any]:
     """The JSON Schema of each."""
     fields = config.model_json_schema()["properties"]
+    fields[ALLOW_MISMATCH] = {"type": "boolean", "default": False}
     return {key: schema for key, schema in fields.items() if key != "name" and schema.get("type") != "null"}

@@ -21,13 +21,14 @@ from tokenwire.core._render_api import (
 from tokenwire.core._renderer import fingerprint
 from tokenwire.models._files import fetch
 from tokenwire.services.render._bridge import bridge
-from tokenwire.services.render._conversation import check_tools, prepare
+from tokenwire.services.render._conversation import check_tools, prepare, writes_calls
 from tokenwire.services.render._evidence import infer_family
 from tokenwire.services.render._families import Families, Family
 from tokenwire.services.render._masks import included, job_for
 from tokenwire.services.render._parsing import parse
 from tokenwire.services.render._plugin import Plugin
 from tokenwire.services.render._spelling import spell
+from tokenwire.services.render._template_check import check_template
 from tokenwire.services.render._tokenizer import Tokenizer
 from tokenwire.services.render._vocabulary import Vocabulary, check_tokens
 
@@ -43,7 +44,8 @@ class RenderService:
     def __init__(self, model: str, renderer: BaseRendererConfig | None, today: date | None = None) -> None:
         plugin = Plugin(renderer) if isinstance(renderer, PluginRendererConfig) else None
         self._vocabulary = Vocabulary(model, fetch(model, weights=False))
-        self._families = Families(Tokenizer(self._vocabulary), (today or date.today()).isoformat(), plugin)
+        day = (today or date.today()).isoformat()
+        self._families = Families(Tokenizer(self._vocabulary), day, plugin, check_template)
         self._default = self._families.get(renderer or infer_family(self._families))
         if renderer is None:
             log.info("The renderer is %s, inferred from the chat template", self._default.name)
@@ -55,7 +57,7 @@ class RenderService:
             renderer=family.config,
             fingerprint=fingerprint(vocabulary.fingerprint, vocabulary.chat_template, family.config),
             tokenizer_fingerprint=vocabulary.fingerprint,
-            stop_token_ids=family.renderer.get_stop_token_ids(),
+            stop_token_ids=family.stop_ids,
             pad_id=family.tokenizer.pad_token_id,
             vocab_size=vocabulary.size,
         )
@@ -88,12 +90,13 @@ class RenderService:
 
     def parse(self, request: ParseRequest) -> ParsedMessage:
         family = self._family(request)
-        check_tools(family, request.tools)
+        if not writes_calls(family):
+            check_tools(family, request.tools)
         self._check_ids("prompt_ids", request.prompt_ids or [])
         self._check_ids("token_ids", request.token_ids)
         parsed = parse(family, request.token_ids, request.prompt_ids, request.tools)
         parsed.unknown_ids = sorted(self._vocabulary.without_text(request.token_ids))
-        return parsed
+        return parsed if "text" in request.include else parsed.message
 
     def tokenize(self, request: TokenizeRequest) -> dict[str, Any]:
         self._family(request)

@@ -16,13 +16,16 @@ from tokenwire.services.render._vocabulary import Vocabulary
 _GENERATION = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
 
 
-def apply_template(vocabulary: Vocabulary, messages: list[Message], tools: list[Tool] | None = None) -> str | None:
+def apply_template(
+    vocabulary: Vocabulary, messages: list[Message], tools: list[Tool] | None = None, **variables: Any
+) -> str | None:
     """The prompt for the next assistant turn, or None where there is no template or it refuses."""
     if not vocabulary.chat_template:
         return None
     try:
         template = _compile(vocabulary.chat_template)
-        return template.render(messages=messages, tools=tools, add_generation_prompt=True, **vocabulary.special_tokens)
+        conversation = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        return template.render(vocabulary.special_tokens | variables | conversation)
     except (TemplateError, TypeError):
         return None
 

@@ -31,6 +31,7 @@ class Job:
     width: int = 1
     encoded: int = 0
     edit_decoded: Callable[[str], str] = str
+    marks_spelled: bool = False
     _stretches: list[list[int]] = field(default_factory=list)
 
     def __enter__(self) -> Self:
@@ -115,7 +116,8 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], *_: Any, **__: Any) -> str:
         job = current_job()
-        return job.edit_decoded(self.vocabulary.decode(job.expand(token_ids)))
+        decode = self.vocabulary.decode_marked if job.marks_spelled else self.vocabulary.decode
+        return job.edit_decoded(decode(job.expand(token_ids)))
 
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         if isinstance(tokens, str):

@@ -32,6 +32,7 @@ class Vocabulary:
         added = self.reference.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self._added = any_of(self.added_ids)
+        self._is_added = frozenset(added).__contains__
         # The same pipeline and vocabulary, shared and not copied, without the added tokens.
         self._ordinary = tokenizers.Tokenizer(self.reference.model)
         self._ordinary.normalizer = self.reference.normalizer
@@ -51,6 +52,7 @@ class Vocabulary:
         rows = config.get("text_config", config).get("vocab_size", 0)
         self.size: int = max(self.reference.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
         self.id_limit: int = max(self.size, rows)
+        self.end_ids = [token for token in _named_ends(folder, self.reference) if 0 <= token < self.id_limit]
 
     def special_id(self, role: str) -> int | None:
         return self.reference.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
@@ -75,6 +77,14 @@ class Vocabulary:
         if len(ids) > 1000:  # the batch call releases the GIL
             return str(self.reference.decode_batch([list(ids)], skip_special_tokens=False)[0])
         return str(self.reference.decode(list(ids), skip_special_tokens=False))
+
+    def decode_marked(self, ids: Sequence[int]) -> str:
+        """`decode`, with a mark in each control token that ordinary tokens spell, so that it stays text."""
+        runs = ((is_added, self.decode(list(run))) for is_added, run in groupby(ids, self._is_added))
+        return "".join(text if is_added else self.guard.whole_tokens(text) for is_added, text in runs)
+
+    def spells_controls(self, ids: Sequence[int]) -> bool:
+        return MARK in self.decode_marked(ids)
 
     def without_text(self, ids: Sequence[int]) -> set[int]:
         return {token for token in set(ids) if self.reference.id_to_token(token) is None}
@@ -155,6 +165,19 @@ def _load_reference(path: Path) -> tokenizers.Tokenizer:
     reference.no_truncation()
     reference.no_padding()
     return reference
+
+
+def _named_ends(folder: Path, reference: tokenizers.Tokenizer) -> list[int]:
+    """Every id that one of the model's files names as an end. They often disagree, and a model may use any."""
+    ends: list[object] = []
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        texts = _special_tokens(read_json(folder, name))
+        ends += [reference.token_to_id(texts[key]) for key in ("eos_token", "eot_token") if key in texts]
+    config = read_json(folder, "config.json")
+    for table in (config, config.get("text_config") or {}, read_json(folder, "generation_config.json")):
+        named = table.get("eos_token_id")
+        ends += named if isinstance(named, list) else [named]
+    return list(dict.fromkeys(token for token in ends if isinstance(token, int)))
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -1,0 +1,113 @@
+"""Reads Llama 3's calls. No token marks one, so a reply is a call only if all of it has a call's shape.
+
+{"name": "add", "parameters": {"x": 1}}     as the template writes it; several are joined by `;`
+<function=add>{"x": 1}</function>           Llama 3.1's custom format
+[add(x=1), add(x=2)]                        Llama 3.2's
+<|python_tag|>add.call(x=1)                 a built-in tool. The tag may also precede the others
+"""
+
+import ast
+import json
+import re
+from typing import Any
+
+from renderers import ParsedToolCall, ToolCallParseStatus
+
+from tokenwire.services.render._guard import MARK
+from tokenwire.services.render._values import Toolset
+
+_PYTHON_TAG = "<|python_tag|>"
+_JSON_START = re.compile(r'\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"([^"]*+)"')
+_ARGUMENTS_KEY = re.compile(r'\s*+,\s*+"(?:parameters|arguments)"')
+_SEPARATOR = re.compile(r"[\s;]*+")
+_NEXT_FUNCTION = re.compile(r"(?<=</function>)\s*+(?=<function=)")
+_PYTHON_START = re.compile(r"\[?\s*+([\w.]++)\(")
+_MAX_PYTHON_CHARACTERS = 2**20  # a syntax tree takes a hundred times the memory of its text
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+def read_llama_calls(reply: str, tools: Toolset) -> list[ParsedToolCall]:
+    """The calls that `reply` consists of, and none if it is an answer."""
+    is_tagged = reply.lstrip().startswith(_PYTHON_TAG)
+    text = reply.strip().removeprefix(_PYTHON_TAG).lstrip()
+    python = _PYTHON_START.match(text)
+    calls = []
+    if text.startswith("{"):
+        calls = _read_json(text, tools)
+    elif text.startswith("<function="):
+        calls = [_read_function(raw) for raw in _NEXT_FUNCTION.split(text)]
+    elif python and python[1].removesuffix(".call") in tools and (is_tagged or text[0] + text[-1] == "[]"):
+        calls = _read_python(text)
+    if is_tagged and not calls:
+        return [ParsedToolCall(text, status=ToolCallParseStatus.MALFORMED_STRUCTURE)]
+    return calls
+
+
+def _read_json(text: str, tools: Toolset) -> list[ParsedToolCall]:
+    calls: list[ParsedToolCall] = []
+    start = 0
+    while start < len(text):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except json.JSONDecodeError:
+            begun = _JSON_START.match(text, start)
+            if not (begun and (begun[1] in tools or _ARGUMENTS_KEY.match(text, begun.end()))):
+                return []
+            return [*calls, ParsedToolCall(text[start:], begun[1], status=ToolCallParseStatus.INVALID_JSON)]
+        call = _as_call(text[start:end], value, tools)
+        if call is None:
+            return []
+        calls.append(call)
+        separator = _SEPARATOR.match(text, end)
+        start = separator.end() if separator else end
+    return calls
+
+
+def _as_call(raw: str, value: object, tools: Toolset) -> ParsedToolCall | None:
+    """None for other JSON, such as the answer {"name": "Kim", "age": 30}."""
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+    if not (isinstance(value, dict) and value.get("name")):
+        return None
+    for key in ("parameters", "arguments"):
+        if key in value:
+            return ParsedToolCall(raw, value["name"], value[key])
+    if value["name"] in tools and value.keys() <= {"name", "type"}:
+        return ParsedToolCall(raw, value["name"], {})
+    return None
+
+
+def _read_function(raw: str) -> ParsedToolCall:
+    name, _, rest = raw.removeprefix("<function=").partition(">")
+    arguments, closed, _ = rest.rpartition("</function>")
+    if not closed:
+        return ParsedToolCall(raw, name or None, status=ToolCallParseStatus.UNCLOSED_BLOCK)
+    return ParsedToolCall(raw, name or None, arguments.replace(MARK, ""))
+
+
+def _read_python(text: str) -> list[ParsedToolCall]:
+    """Only literals are read, and nothing is run."""
+    malformed = [ParsedToolCall(text, status=ToolCallParseStatus.MALFORMED_STRUCTURE)]
+    if len(text) > _MAX_PYTHON_CHARACTERS:
+        return malformed
+    try:
+        tree = ast.parse(text.replace(MARK, ""), mode="eval").body
+        return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return malformed
+
+
+def _python_call(node: ast.expr) -> ParsedToolCall:
+    if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
+        raise ValueError("not a call with keywords")
+    arguments = {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
+    return ParsedToolCall(ast.unparse(node), ast.unparse(node.func).removesuffix(".call"), arguments)
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name) and node.id in _JSON_WORDS:
+        return _JSON_WORDS[node.id]
+    try:
+        return json.loads(json.dumps(ast.literal_eval(node)))
+    except OverflowError as error:
+        raise ValueError(error) from None
