@@ -29,6 +29,7 @@ def test_built_in_fits_as_written_and_as_a_run_stores_it(schema, name):
         "algo.divide_by_std = true",
         "loss.eps = 0.1",
         "renderer = {name = 'qwen3', enable_thinking = false}",
+        "renderer = {name = 'qwen3', allow_template_mismatch = true}",
         "renderer = {name = 'custom', import_path = 'mine:Renderer', anything = 1}",
         "trainer.activation_checkpointing = true",
         "env = [{type = 'reverse', algo = {length_penalty = {}}, sampling = {top_k = 5}}]",

@@ -127,6 +127,13 @@ async def test_function_is_called_as_trl_calls_it(qwen3_url, tmp_path, mine, cha
     assert group.traces[0].info["seen"] == [prompt, [{"role": "assistant", "content": said}] if chat else said, "007"]
 
 
+@pytest.mark.parametrize("said", ["    <result>7</result>\n", "<think>\n\n</think>\n\n7 ", call("f", "{}") + "\n"])
+async def test_function_gets_the_text_as_it_was_sampled(qwen3_url, tmp_path, mine, said):
+    path = save(tmp_path / "a.json", [{"prompt": "Why?", "Ground Truth": "7"}])
+    group = await first_group(qwen3_url, lambda *_: said, *settings(path, reward=f"{mine}:shapes", eval_size=0))
+    assert group.traces[0].info["seen"] == ["Why?", said, "7"]
+
+
 async def test_nan_and_none_are_dropped_and_leave_the_rest_of_the_group(render_url, tmp_path, mine):
     given = settings(save(tmp_path / "a.json"), reward=f"{mine}:sometimes", group_size=4)
     group = await first_group(render_url, lambda *_: "Hm", *given)

@@ -151,7 +151,8 @@ def test_bad_call_comes_back_with_a_status_between_good_ones(qwen, attempt, stat
 
 def test_nesting_that_hides_behind_strings_is_still_a_malformed_call(qwen):
     attempt = '["]",' * 2000
-    (found,) = qwen.ask("/parse", token_ids=qwen.encode(f"<tool_call>\n{attempt}\n</tool_call>"))["tool_calls"]
+    ids = qwen.encode(f"<tool_call>\n{attempt}\n</tool_call>")
+    (found,) = qwen.ask("/parse", token_ids=ids, tools=TOOLS)["tool_calls"]
     assert (found["status"], attempt in found["raw"]) == ("malformed_structure", True)
 
 

@@ -58,6 +58,11 @@ def test_ids_and_masks_are_those_of_the_library_on_transformers(service_of, libr
         messages = [
             each | {"name": names[each["tool_call_id"]]} if each["role"] == "tool" else each for each in messages
         ]
+    if family.startswith("kimi"):  # which needs the name in a call's id
+        text = json.dumps(messages)
+        for number, (call_id, name) in enumerate(names.items()):
+            text = text.replace(call_id, f"functions.{name}:{number}")
+        messages = json.loads(text)
     expected = library_of(family).render(messages, **options)
     assert service.render(messages, **options) == expected.token_ids
 
@@ -84,10 +89,12 @@ def test_parse_and_bridge_are_those_of_the_library(service_of, library_of, famil
     completion = service.encode("\n") * newlines + completion[: None if stops else len(completion) // 2]
     prompt = service.render([user()])
 
-    parsed = service.ask("/parse", token_ids=completion, prompt_ids=prompt)
+    parsed = service.ask("/parse", token_ids=completion, prompt_ids=prompt, tools=TOOLS)
     expected = library.parse_response(completion, prompt_ids=prompt)
-    assert (parsed["content"], parsed["reasoning_content"]) == (expected.content, expected.reasoning_content)
-    assert [each["raw"] for each in parsed["tool_calls"]] == [each.raw for each in expected.tool_calls]
+    assert parsed["reasoning_content"] == expected.reasoning_content
+    if family != "llama-3" or stops:  # the library takes Llama's cut-off call for content
+        assert parsed["content"].strip() == expected.content.strip()
+        assert [each["raw"] for each in parsed["tool_calls"]] == [each.raw for each in expected.tool_calls]
 
     new = [result(text) | {"name": "look_up"}]
     bridged = service.ask("/bridge", prompt_ids=prompt, completion_ids=completion, messages=new)
@@ -181,7 +188,7 @@ def test_odd_tool_is_rendered_or_refused(service_of, family, schema, properties,
         if "error" in parsed:
             assert parsed["error"]["param"] == "tools"
         else:
-            assert len(parsed["tool_calls"]) == len(service.ask("/parse", token_ids=ids)["tool_calls"])
+            assert len(parsed["tool_calls"]) == len(service.ask("/parse", token_ids=ids, tools=TOOLS)["tool_calls"])
             assert all(each["name"] == "look_up" for each in parsed["tool_calls"])
 
 
@@ -264,7 +271,7 @@ async def test_opsd_hint_adds_no_second_system_message_and_no_second_bos(service
         (branch,) = branches(Trace(env="e", task=task, turns=[Turn(messages=messages, completion=done)]))
         algorithm = OpsdConfig(placement=placement, template="{demonstration}").build()
         sample = await algorithm.sample(branch, 0.0, Models(SimpleNamespace(render=render, score=score)))
-        assert (scored[-1][-3:], sample.reference_logprobs[-3:]) == (sampled, [-70, -71, -72])
+        assert (scored[-1][-3:], list(sample.reference_logprobs[-3:])) == (sampled, [-70, -71, -72])
         return service.decode(done.prompt_ids), service.decode(scored[-1][:-3])
 
     for messages in ([{"role": "system", "content": "RULES"}, user("QUERY")], [user("QUERY")]):

@@ -142,6 +142,6 @@ def test_deepseek_v4_does_not_decode_each_prefix_of_a_long_call(service_of, deco
     ids = service.render(
         [user(), assistant(tool_calls=[call(arguments={"query": query})])], add_generation_prompt=False
     )
-    (found,) = service.ask("/parse", token_ids=ids[len(service.render(HI)) :])["tool_calls"]
+    (found,) = service.ask("/parse", token_ids=ids[len(service.render(HI)) :], tools=[tool()])["tool_calls"]
     assert found["arguments"] == {"query": query}
     assert sum(decoded) < 10 * len(ids)

@@ -54,13 +54,12 @@ def with_open_header(tokenizer: Tokenizer, ids: list[int], prompt_ids: list[int]
     """`ids` from the start of their first message. The library reads only messages whose whole header it is given."""
     added = tokenizer.vocabulary.added_ids
     start = added["<|start|>"]
-    controls = {start, added["<|channel|>"], added["<|message|>"], added["<|end|>"]}
-    first = next((token for token in ids if token in controls), start)
     prompt = prompt_ids or []
     opened = prompt[len(prompt) - 1 - prompt[::-1].index(start) :] if start in prompt else []
-    if first == start:
-        return ids
-    if first != added["<|end|>"]:  # the reply writes its header, or the rest of it
-        is_in_header = opened and added["<|message|>"] not in opened
-        return (opened if is_in_header else tokenizer.encode("<|start|>assistant")) + ids
-    return ids if opened else tokenizer.encode("<|start|>assistant<|channel|>analysis<|message|>") + ids
+    if opened and added["<|message|>"] not in opened and added["<|message|>"] in ids and ids[0] != start:
+        return opened + ids
+    if tokenizer.decode(ids[:8]).startswith(("<|channel|>", " to=functions.")):
+        return tokenizer.encode("<|start|>assistant") + ids
+    if not opened and added["<|end|>"] in ids and ids[0] != start:  # as after the generation prompt
+        return tokenizer.encode("<|start|>assistant<|channel|>analysis<|message|>") + ids
+    return ids

@@ -43,6 +43,7 @@ _REASONING_PROBES: _Probes = {
 }
 _EMPTY_THOUGHT = re.compile(r"(?:<think>\n\n</think>\n\n|<\|channel>thought\n<channel\|>)\Z")
 _OPEN_ANALYSIS = "<|channel|>analysis<|message|>"
+_OPEN_THOUGHT = "<|channel>thought\n"
 _SHOWN_BEFORE = 30
 _SHOWN_AFTER = 60
 
@@ -123,6 +124,9 @@ def _templated(family: Family, messages: list[Message], tools: list[Tool] | None
 def _without_departures(family: Family, ours: str, theirs: str) -> tuple[str, str]:
     if family.name == "gpt-oss":
         return ours.removesuffix(_OPEN_ANALYSIS), theirs.removesuffix(_OPEN_ANALYSIS)
+    if ours.endswith(f"<tool_response|>{_OPEN_THOUGHT}"):  # Gemma 4's earlier templates leave that to the model
+        ours = ours.removesuffix(_OPEN_THOUGHT)
+        theirs = theirs.removesuffix(_OPEN_THOUGHT)
     # With thinking off, earlier turns keep the empty block that they were sampled after.
     prefilled = _EMPTY_THOUGHT.search(family.tokenizer.vocabulary.decode(family.generation_prompt))
     if prefilled and ours.endswith(prefilled[0]) == theirs.endswith(prefilled[0]):
