@@ -84,7 +84,7 @@ def stand_in(controls):
 
 def library_controls(family):
     """Every text that a family's renderer looks up as one token."""
-    found = set()
+    found = {'<|"|>'} if family is renderers.Gemma4RendererConfig else set()  # its quote, which is never looked up
 
     class Recorder:
         name_or_path, unk_token_id, eos_token_id = "recorder", None, None

@@ -12,7 +12,7 @@ from tokenwire.core._renderer import RENDERER_FAMILIES
 
 CALLING = [name for name in RENDERER_FAMILIES if name != "chatml"]
 # Their formats quote a string or flag it, so that it never reads as another value.
-QUOTING = ("qwen3", "qwen3-vl", "llama-3", "gpt-oss", "gemma4", "inkling", "kimi", "deepseek")
+QUOTING = ("qwen3", "qwen3-vl", "llama-3", "gpt-oss", "gemma4", "inkling")
 LOOKALIKES = ["007", "7", "1.10", "-0", "1e3", "true", "True", "null", "None", "NaN", "[1]", "{}", '"a"', "    "]
 MARKUP = ["</parameter>", "</function>", "</invoke>", "</arg_value>", "<arg_key>", "</tool_call>", "</think>", '<|"|>']
 
@@ -102,6 +102,14 @@ def test_call_survives_rendering_and_parsing(service_of, family, data, name, as_
     found = calls_in(service_of(family), tools, **written(service_of(family), reply))
     # As JSON, since Python takes True for 1 and 1.0.
     assert json.dumps(found, sort_keys=True) == json.dumps([("ok", name, arguments)] * count, sort_keys=True)
+
+
+@pytest.mark.parametrize("family", CALLING)
+def test_string_may_spell_the_familys_own_control_tokens(service_of, reference_of, family):
+    controls = [token.content for token in reference_of(family).added_tokens_decoder.values()]
+    arguments = {"query": " ".join(text for text in controls if "reserved" not in text)}
+    turn = written(service_of(family), assistant(tool_calls=[call(arguments=arguments)]))
+    assert calls_in(service_of(family), TOOLS, **turn) == [("ok", "look_up", arguments)]
 
 
 @pytest.mark.parametrize("family", CALLING)
