@@ -16,6 +16,7 @@ from tokenwire.recipe._run_file import read_run_file
 _FREE = re.compile(
     r"(render|policy|trainer|checkpoint|eval|monitor)\..*|max_off_policy_steps|batch\.micro_batch_tokens"
     r"|env\.\d+\.(timeout|reward_timeout|concurrency|path)|.*\.teacher\.(?!name$).*"
+    r"|renderer\.allow_template_mismatch"
 )
 
 

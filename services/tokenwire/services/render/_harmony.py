@@ -48,3 +48,18 @@ def build_gpt_oss(tokenizer: Tokenizer, config: GptOssRendererConfig) -> GptOssR
     if _Limited.shared.encoding.encode(_SAMPLE, allowed_special="all") != tokenizer.vocabulary.encode(_SAMPLE):
         raise ValueError("its vocabulary is not o200k_harmony")
     return renderer
+
+
+def with_open_header(tokenizer: Tokenizer, ids: list[int], prompt_ids: list[int] | None) -> list[int]:
+    """`ids` from the start of their first message. The library reads only messages whose whole header it is given."""
+    added = tokenizer.vocabulary.added_ids
+    start = added["<|start|>"]
+    prompt = prompt_ids or []
+    opened = prompt[len(prompt) - 1 - prompt[::-1].index(start) :] if start in prompt else []
+    if opened and added["<|message|>"] not in opened and added["<|message|>"] in ids and ids[0] != start:
+        return opened + ids
+    if tokenizer.decode(ids[:8]).startswith(("<|channel|>", " to=functions.")):
+        return tokenizer.encode("<|start|>assistant") + ids
+    if not opened and added["<|end|>"] in ids and ids[0] != start:  # as after the generation prompt
+        return tokenizer.encode("<|start|>assistant<|channel|>analysis<|message|>") + ids
+    return ids
