@@ -129,15 +129,10 @@ def test_rae_goes_on_from_its_saved_baselines():
     assert resumed.score_group([trace(1.0, agent="a"), trace(1.0, agent="b")]) == pytest.approx([0.95, 1.05])
 
 
-def test_length_penalty_warns_once_when_it_turns_into_a_bonus(caplog):
-    algorithm = build(length_penalty={})
-    algorithm.score_group([trace(1.0), trace(0.0)])
-    assert not caplog.messages
-    for _ in range(2):
-        short, long = algorithm.score_group([trace(-1.0), trace(-1.0, output_tokens=9)])
-    assert long > short
-    (warning,) = caplog.messages
-    assert "turns length_penalty into a bonus" in warning
+@pytest.mark.parametrize("reward", [1.0, -1.0])
+def test_length_penalty_favours_the_short_reply_whatever_the_sign_of_the_rewards(reward):
+    short, long = build(length_penalty={}).score_group([trace(reward), trace(reward, output_tokens=9)])
+    assert short > long
 
 
 def test_episode_agent_that_never_appears_is_warned_of(caplog):

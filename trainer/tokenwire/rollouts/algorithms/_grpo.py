@@ -1,6 +1,5 @@
 """GRPO: a trace's advantage is its reward less the mean of its group."""
 
-import logging
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import ClassVar, Literal
@@ -11,11 +10,9 @@ from tokenwire.core._validation import StrictModel
 from tokenwire.rollouts._trace import Trace
 from tokenwire.rollouts.algorithms._base import Algorithm, AlgorithmConfig, centred, rewards_of
 
-log = logging.getLogger(__name__)
-
 
 class LengthPenalty(StrictModel):
-    """A share of the group's mean reward. Each count is taken relative to the group's largest."""
+    """A share of the size of the group's mean reward. Each count is taken relative to the group's largest."""
 
     type: Literal["linear"] = "linear"
     num_output_tokens_weight: float = Field(default=0.25, ge=0)
@@ -49,20 +46,12 @@ class GrpoConfig(GroupRelativeConfig):
 class Grpo(Algorithm):
     def __init__(self, config: GroupRelativeConfig) -> None:
         self._config = config
-        self._warned = False
 
     def advantages(self, traces: Sequence[Trace]) -> list[float]:
         rewards = rewards_of(traces)
         if penalty := self._config.length_penalty:
-            mean = fmean(rewards)
-            rewards = [reward - mean * share for reward, share in zip(rewards, penalty.shares(traces), strict=True)]
-            if mean < 0 and not self._warned:
-                self._warned = True
-                log.warning(
-                    "warning: a group of %s has a negative mean reward, which turns length_penalty into a bonus for "
-                    "length. Shift the rewards to 0 or above.",
-                    traces[0].env,
-                )
+            size = abs(fmean(rewards))  # a negative mean would make it a bonus
+            rewards = [reward - size * share for reward, share in zip(rewards, penalty.shares(traces), strict=True)]
         advantages = centred(rewards)
         scale = stdev(rewards) + 1e-4 if self._config.divide_by_std and any(advantages) else 1.0
         return [advantage / scale for advantage in advantages]
