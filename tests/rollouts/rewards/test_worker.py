@@ -1,6 +1,7 @@
 import asyncio
 import os
 import sys
+import time
 from subprocess import PIPE
 
 import psutil
@@ -54,8 +55,9 @@ async def test_worker_is_light_keeps_state_and_lets_functions_print(started, gro
         (HOLD_THE_GIL, "did not finish within reward_timeout, 1 s\n"),
         ("os.fork() or time.sleep(999); os._exit(5)", "crashed its process, with exit code 5"),
         ("os.kill(os.getpid(), 9)", "crashed its process, with signal 9"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "did not finish within reward_timeout, 1 s"),
     ],
-    ids=["hang", "exit", "kill"],
+    ids=["hang", "exit", "kill", "stop"],
 )
 async def test_hang_or_crash_fails_only_the_call_to_blame(started, group, function, fault, cause):
     rewards = await started(f":{function}", source=RUN, columns=["wait"], timeout=1)
@@ -107,6 +109,23 @@ async def test_worker_that_dies_between_calls_fails_none(started, group):
     psutil.Process(int(first.reward)).kill()
     [second] = await rewards.score(group("pass"))
     assert second.reward not in (None, first.reward)
+
+
+async def test_worker_that_is_stopped_between_calls_is_replaced_and_fails_none(started, group):
+    rewards = await started(":sync", source=RUN, timeout=1)
+    [first] = await rewards.score(group("pass"))
+    psutil.Process(int(first.reward)).suspend()
+    [second] = await rewards.score(group("pass"))
+    assert second.reward not in (None, first.reward)
+    await ended(int(first.reward))
+
+
+async def test_time_in_which_the_parent_is_busy_does_not_count(started, group):
+    rewards = await started(":sync", source=RUN, timeout=1)
+    scoring = asyncio.create_task(rewards.score(group("time.sleep(0.3)")))
+    await asyncio.sleep(0.05)
+    time.sleep(2.5)
+    assert (await scoring)[0].error is None
 
 
 async def test_restart_that_cannot_import_fails_scores_until_it_can(started, group, tmp_path):

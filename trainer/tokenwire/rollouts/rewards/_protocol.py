@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+LOAD_SECONDS = 600  # an import may download a model
 _HEADER_BYTES = 8
 
 

@@ -88,7 +88,7 @@ class Supervisor:
             with suppress(EOFError):
                 while True:
                     self._dispatch()
-                    id, reply = await worker.receive()
+                    id, reply = await worker.receive(is_due=lambda: bool(self._sent))
                     if isinstance(reply, Progress):
                         self._sent[id].progress = reply
                     else:

@@ -1,7 +1,7 @@
 """The program that runs reward functions in its main thread.
 
 It times itself with faulthandler, whose thread needs no GIL: on a hang that writes the stack and ends the process.
-A timer in the parent would also count the time that the parent's own loop is busy.
+The parent keeps the deadline too, for a worker that is stopped and so cannot.
 """
 
 import asyncio
@@ -16,9 +16,8 @@ from dataclasses import dataclass
 
 from tokenwire.core import InputError
 from tokenwire.rollouts.rewards._function import Report, Result, RewardFunction
-from tokenwire.rollouts.rewards._protocol import Progress, Request, Setup, encode, receive
+from tokenwire.rollouts.rewards._protocol import LOAD_SECONDS, Progress, Request, Setup, encode, receive
 
-_LOAD_SECONDS = 600  # an import may download a model
 _TICK_SECONDS = 0.2
 _LONGEST_SECONDS = 1e8  # faulthandler overflows on infinity
 
@@ -45,7 +44,7 @@ class _Worker:
 
     def serve(self) -> None:
         sys.path += [folder for folder in self._setup.path if folder not in sys.path]
-        self._end_unless_back_in(max(_LOAD_SECONDS, self._setup.timeout))
+        self._end_unless_back_in(max(LOAD_SECONDS, self._setup.timeout))
         try:
             self._functions = {name: RewardFunction(name, columns) for name, columns in self._setup.functions.items()}
         except InputError as error:
