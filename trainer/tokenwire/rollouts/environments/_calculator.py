@@ -2,11 +2,14 @@
 
 import random
 import re
+from decimal import Decimal
 from typing import Literal
 
 from tokenwire.rollouts._episode import Episode
 from tokenwire.rollouts._trace import Task
 from tokenwire.rollouts.environments._base import Baseline, Environment, EnvironmentConfig
+from tokenwire.rollouts.rewards._marks import final_answer
+from tokenwire.rollouts.rewards._spelling import fold, plain_numbers
 
 _TRAINING, _HELD_OUT = 4096, 64
 
@@ -43,8 +46,14 @@ class Calculator(Environment):
     async def play(self, task: Task, episode: Episode) -> None:
         agent = episode.agent(tools=self.tools)
         reply = await agent.act(task.prompt, max_turns=4)
-        numbers = re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", "" if reply.tool_calls else reply.content)
-        agent.reward = float(bool(numbers) and numbers[-1].replace(",", "") == task.answer)
+        agent.reward = float(not reply.tool_calls and last_number(reply.content) == int(task.answer))
+
+
+def last_number(reply: str) -> Decimal | None:
+    """Return the last number of the reply's final answer, or of all of it if it marks none."""
+    text = plain_numbers(fold(final_answer(reply) or reply))
+    numbers = re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", text)
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
 
 def _task(a: int, b: int, c: int) -> Task:
