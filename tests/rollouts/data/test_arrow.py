@@ -1,3 +1,4 @@
+import gzip
 import json
 import sys
 
@@ -33,6 +34,8 @@ def dataset(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "EXTRACTED_DATASETS_PATH", tmp_path / "extracted")
+    monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
     folder = tmp_path / "sums"
     folder.mkdir()
     (folder / "README.md").write_text(CARD)
@@ -46,6 +49,55 @@ def test_fields_that_parquet_adds_to_messages_are_dropped(tmp_path):
     table = parquet(tmp_path, pyarrow.table({"prompt": [chat(x=1), chat(y=2)]}))
     assert [read_prompt(row, "prompt") for row in table.rows] == [chat(x=1), chat(y=2)]
     assert [row.where for row in table.rows] == ["a.parquet, row 1", "a.parquet, row 2"]
+
+
+def test_objects_in_any_column_keep_only_their_own_keys(tmp_path):
+    values = [{"a": 1, "tests": [{"x": 1}, {"y": 2}, None]}, {"b": "2"}, None]
+    table = parquet(tmp_path, pyarrow.table({"prompt": list("abc"), "info": values}))
+    assert [row.values["info"] for row in table.rows] == values
+
+
+def test_json_columns_are_decoded_at_any_depth_and_keep_their_nulls(tmp_path, dataset):
+    rows = [
+        {"prompt": "a", "answer": "Paris", "info": {"calls": [{"x": None}, 1]}},
+        {"prompt": chat(x=1), "answer": 4, "info": {"calls": ["b"]}},
+    ]
+    folder = tmp_path / "mixed"
+    datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(folder / "train.parquet")
+    assert [row.values for row in read_file(folder / "train.parquet", "prompt").rows] == rows
+    assert [row.values for row in read_hub(str(folder), None, "train", "prompt").rows] == rows
+
+
+def test_json_column_that_holds_no_json_is_refused_by_its_row(tmp_path):
+    with pytest.raises(InputError, match=r"a\.parquet, row 2: 'Paris' is in a JSON column"):
+        parquet(tmp_path, pyarrow.table({"prompt": pyarrow.array(['"a"', "Paris"], pyarrow.json_())}))
+
+
+def test_single_precision_number_reads_as_it_was_typed(tmp_path):
+    table = parquet(tmp_path, pyarrow.table({"prompt": ["a"], "answer": pyarrow.array([0.1], pyarrow.float32())}))
+    assert table.rows[0].values["answer"] == 0.1
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train.csv", "prompt,answer,word\na,007,NA\nb,1.50,None\nc,,null\n"),
+        ("train.tsv", "prompt\tanswer\na, b\t007\nb\t1\n"),
+        (
+            "train.jsonl",
+            '{"prompt": "a", "day": "2024-01-02", "n": 1, "mixed": "4", "info": {"a": null}}\n'
+            '{"prompt": "b", "day": "2024-01-03", "n": 1.23456789012e-15, "mixed": 4, "info": {"b": 1}}\n',
+        ),
+    ],
+)
+def test_file_in_a_dataset_reads_as_it_does_alone(tmp_path, dataset, read, name, text, packed):
+    folder = tmp_path / "rows"
+    folder.mkdir()
+    (folder / (name + ".gz" * packed)).write_bytes(gzip.compress(text.encode()) if packed else text.encode())
+    alone = [row.values for row in read(name, text).rows]
+    for split, rows in {"train": alone, "all": alone, "train[1:]+train[:1]": alone[1:] + alone[:1]}.items():
+        assert repr([row.values for row in read_hub(str(folder), None, split, "prompt").rows]) == repr(rows)
 
 
 def test_parquet_map_is_a_dict(tmp_path):

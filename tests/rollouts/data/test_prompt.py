@@ -46,3 +46,42 @@ def test_messages_are_brought_into_the_standard_shape():
 def test_wrong_prompt_is_refused_with_its_place(cell, complaint):
     with pytest.raises(InputError, match=f"^a.csv, line 7: {complaint}"):
         prompt(cell)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>system\nHelp.<|im_end|>\n<|im_start|>user\n9?<|im_end|>\n<|im_start|>assistant\nOK.\n<think>",
+        "<|im_start|>user\nHi<|im_end|>\n",
+        "<|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        "<s>[INST] <<SYS>>\nHelp.\n<</SYS>>\n\nHi [/INST] ",
+        "[INST] Hi [/INST]",
+        "<bos><start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n",
+        "<|system|>\nHelp.</s>\n<|user|>\nHi</s>\n<|assistant|>",
+        "<|im_start|>user<|im_sep|>Hi<|im_end|><|im_start|>assistant<|im_sep|>",
+        "<|start_of_role|>user<|end_of_role|>Hi<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>",
+        "<BOS_TOKEN><|START_OF_TURN_TOKEN|><|USER_TOKEN|>Hi<|END_OF_TURN_TOKEN|><|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>",
+    ],
+)
+def test_templated_prompt_is_refused_as_text_and_inside_a_message(text):
+    for value in (text, [{"role": "user", "content": text}]):
+        with pytest.raises(InputError, match=r"a\.csv, line 7: Prompt has already been through a chat template"):
+            prompt(value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "What does <|im_start|>user mean?",
+        "<|im_start|> and <|im_end|>",
+        "<|im_start|>user starts a turn. Does <|im_start|>assistant too?",
+        "[INST] opens a turn, and [/INST] closes it. Why?",
+        "<|user|> vs <|assistant|>",
+        "Fix this:\n```\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n```",
+        "<s>old</s> price",
+        "<user>Hi</user>\n<assistant>Hello</assistant>\nRate this chat.",
+        "User: Hi\nAssistant:",
+    ],
+)
+def test_text_that_mentions_control_tokens_stays_as_it_is(text):
+    assert prompt(text) == text

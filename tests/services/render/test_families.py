@@ -20,6 +20,7 @@ from tokenwire.core._renderer import RENDERER_FAMILIES
 from tokenwire.rollouts import Models, Task, Trace, Turn
 from tokenwire.rollouts._sample import branches
 from tokenwire.rollouts.algorithms._opsd import OpsdConfig
+from tokenwire.rollouts.data import Row, read_prompt
 from tokenwire.services.render._service import RenderService
 
 LIBRARY = [name for name in RENDERER_FAMILIES if name not in ("chatml", "muse-glimmer")]
@@ -40,6 +41,14 @@ def library_of(service_of, reference_of):
         return renderers.create_renderer(reference_of(family), config)
 
     return cache(build)
+
+
+@pytest.mark.parametrize("family", RENDERER_FAMILIES)
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_row_whose_prompt_is_already_rendered_is_refused(service_of, family, system):
+    text = service_of(family).ask("/render", messages=[*system, user("Why?")], include=["text"])["text"]
+    with pytest.raises(InputError, match=r"a\.csv, line 2: prompt has already been through a chat template"):
+        read_prompt(Row({"prompt": text}, "a.csv, line 2"), "prompt")
 
 
 def positions(spans):

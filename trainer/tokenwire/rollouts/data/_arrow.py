@@ -1,58 +1,69 @@
-"""Parquet files and hub datasets, which both arrive as Arrow tables."""
+"""Parquet files, and the Arrow tables that they and hub datasets arrive as."""
 
+import json
+from collections.abc import Callable
 from typing import Any
 
 from tokenwire.core import InputError
 from tokenwire.core._extras import require_extra
-from tokenwire.rollouts.data._table import Row, Table, check_unique, checked, spellings
+from tokenwire.rollouts.data._table import Row, Table, check_unique
+
+_Restore = Callable[[Any], Any]
 
 
-def read_parquet(raw: bytes, name: str, prompt_column: str) -> Table:
+def read_parquet(raw: bytes, name: str) -> Table:
     require_extra("train", f"Reading {name}")
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).read()
-        records = table.to_pylist(maps_as_pydicts="strict")
+        return from_arrow(pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).read(), name)
+    except InputError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
-        raise InputError(f"{name} cannot be read as Parquet: {_one_line(error)}") from None
-    return _table(name, table.column_names, records, prompt_column)
+        raise InputError(f"{name} cannot be read as Parquet: {one_line(error)}") from None
 
 
-def read_hub(name: str, subset: str | None, split: str, prompt_column: str) -> Table:
-    """`name` is a dataset on the Hugging Face hub, or a folder that is laid out like one."""
-    label = f"{name} ({split})" if subset is None else f"{name} ({subset}, {split})"
-    require_extra("hub", f"Reading the dataset {name}")
-    import datasets
-
-    try:
-        dataset = datasets.load_dataset(name, subset, split=split)
-    except (FileNotFoundError, ConnectionError) as error:
-        raise InputError(
-            f"{name} is not a dataset's folder, and could not be downloaded from the hub. Check the name and the "
-            f"network, and set HF_TOKEN if it is gated or private. The cause: {_one_line(error)}"
-        ) from None
-    except Exception as error:  # it lets through the errors of its HTTP library and of each format's parser
-        cause = _one_line(error.__cause__ or error).replace("BuilderConfig", "Subset").replace("Config name", "Subset")
-        raise InputError(f"{label} cannot be loaded: {cause}") from None
-    return checked(_table(label, dataset.column_names, dataset.to_list(), prompt_column), prompt_column)
+def from_arrow(table: Any, name: str) -> Table:
+    """Give each value of an Arrow table as it was before it was stored."""
+    check_unique(table.column_names, name)
+    restorers = {field.name: _restorer(field.type) for field in table.schema}
+    rows = []
+    for number, record in enumerate(table.to_pylist(maps_as_pydicts="strict"), 1):
+        where = f"{name}, row {number}"
+        try:
+            rows.append(Row({column: restore(record[column]) for column, restore in restorers.items()}, where))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{where}: {error.doc!r:.60} is in a JSON column, but is not JSON.") from None
+    return Table(name, table.column_names, rows)
 
 
-def _table(name: str, columns: list[str], records: list[dict[str, Any]], prompt_column: str) -> Table:
-    check_unique(columns, name)
-    for column in spellings(prompt_column, columns):
-        for record in records:
-            record[column] = _without_nulls(record[column])
-    return Table(name, columns, [Row(record, f"{name}, row {number}") for number, record in enumerate(records, 1)])
+def _restorer(kind: Any) -> _Restore:
+    """Return the function that undoes what Arrow does to a value of this type."""
+    restore = _restorer_of_non_null(kind)
+    return lambda value: None if value is None else restore(value)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each struct the fields of all the others, as nulls. In a tool call they would reach the model."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _restorer_of_non_null(kind: Any) -> _Restore:
+    import numpy
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if types.is_struct(kind):
+        # Arrow gives each object the keys of all the others, as nulls.
+        fields = {field.name: _restorer(field.type) for field in kind}
+        return lambda value: {key: fields[key](item) for key, item in value.items() if item is not None}
+    if types.is_map(kind):
+        restore_item = _restorer(kind.item_type)
+        return lambda value: {key: restore_item(item) for key, item in value.items()}
+    if types.is_nested(kind) and not types.is_union(kind):
+        restore_element = _restorer(kind.value_type)
+        return lambda value: list(map(restore_element, value))
+    if types.is_float32(kind):  # widened, 0.1 would be 0.10000000149
+        return lambda value: float(str(numpy.float32(value)))
+    return lambda value: value
 
 
-def _one_line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:2000]

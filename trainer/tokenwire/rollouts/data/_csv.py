@@ -37,7 +37,7 @@ def read_csv(text: str, name: str, prompt_column: str, usual_delimiter: str) -> 
             raise InputError(f"{where} repeats the header. Delete the line.")
         _check_width(cells, names, widest, header.delimiter, where)
         rows.append(Row({column: cell for column, cell in zip(names, cells, strict=False) if column}, where))
-    return Table(name, columns, rows)
+    return Table(name, columns, rows, is_text=True)
 
 
 def _records(lines: list[str], header: Header, name: str) -> Iterator[tuple[str, list[str]]]:

@@ -25,12 +25,15 @@ def read_file(path: Path, prompt_column: str) -> Table:
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not of a known format. {_FORMATS}")
     if suffix == ".parquet":
-        table = read_parquet(raw, path.name, prompt_column)
-    elif suffix in (".csv", ".tsv"):
-        table = read_csv(_decode(raw, path.name), path.name, prompt_column, "," if suffix == ".csv" else "\t")
-    else:
-        table = read_json(_decode(raw, path.name), path.name, prompt_column)
-    return checked(table, prompt_column)
+        return checked(read_parquet(raw, path.name), prompt_column)
+    return checked(read_text(raw, path.name, suffix, prompt_column), prompt_column)
+
+
+def read_text(raw: bytes, name: str, suffix: str, prompt_column: str) -> Table:
+    """Read a file of any format but Parquet."""
+    if suffix in (".csv", ".tsv"):
+        return read_csv(_decode(raw, name), name, prompt_column, "," if suffix == ".csv" else "\t")
+    return read_json(_decode(raw, name), name, prompt_column)
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -12,6 +12,7 @@ from tokenwire.core import InputError, Message
 from tokenwire.core._messages import CheckedMessage
 from tokenwire.core._validation import explain
 from tokenwire.rollouts.data._table import Row, spellings
+from tokenwire.rollouts.data._templated import template_token
 
 _MESSAGES = TypeAdapter(list[CheckedMessage])
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
@@ -28,6 +29,7 @@ def read_prompt(row: Row, column: str) -> str | list[Message]:
     if not isinstance(value, str | list):
         raise InputError(f"{row.where}: {column} should be text or a list of chat messages, not {value!r:.60}.")
     prompt = value if isinstance(value, str) else _checked(value, column, row.where)
+    _refuse_templated(prompt, column, row.where)
     try:
         json.dumps(prompt, ensure_ascii=False).encode()
     except UnicodeEncodeError:
@@ -35,6 +37,16 @@ def read_prompt(row: Row, column: str) -> str | list[Message]:
     except TypeError as error:
         raise InputError(f"{row.where}: {column} cannot be sent as JSON: {error}.") from None
     return prompt
+
+
+def _refuse_templated(prompt: str | list[Message], column: str, where: str) -> None:
+    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+    for text in texts:
+        if token := template_token(text):
+            raise InputError(
+                f"{where}: {column} has already been through a chat template, which wrote {token!r}, and the model's "
+                "template would be put around it again. Keep only what the user says, or give a list of messages."
+            )
 
 
 def _messages_in(text: str) -> list[Any] | None:

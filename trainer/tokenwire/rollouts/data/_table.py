@@ -20,9 +20,12 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of a file or a split. `is_text` says that its format has no types, as a CSV has none."""
+
     name: str
     columns: list[str]
     rows: list[Row]
+    is_text: bool = False
 
     def find(self, column: str) -> str | None:
         """The table's own spelling of `column`. An exact match wins, and several loose ones are refused."""
