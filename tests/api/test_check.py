@@ -57,6 +57,19 @@ def test_bad_data_fails_by_its_row_unless_only_the_recipe_is_asked_for(command, 
         command("check", recipe)
 
 
+def test_worked_solution_is_rehearsed_by_its_result(command, dataset):
+    _, err = command("check", dataset(rows="prompt,answer\n" + "".join(f'{n}?,"It is 7.\n#### 7"\n' for n in range(3))))
+    assert "the answers are worked solutions, so the reward is math" in err
+    assert "  '7' -> 1\n" in err
+
+
+def test_overlap_is_left_out_of_the_count(command, dataset, caplog):
+    Path("held.csv").write_text("prompt,answer\nSay 3 ,3\n")
+    _, err = command("check", dataset(), **{"env.0.eval_path": "held.csv"})
+    assert "1 of 10 training tasks of dataset are also held out" in caplog.text
+    assert "9 tasks to train on with grpo, and 1 held out" in err
+
+
 def test_reward_that_raises_fails_with_its_traceback(dataset):
     with pytest.raises(InputError, match=r"(?s)rows\.csv, line 2.*judge\.py.*ZeroDivisionError"):
         api.check(dataset("return [1 / 0]"))

@@ -3,6 +3,8 @@
 import csv
 import json
 
+import numpy
+import pandas
 import pyarrow.parquet
 import pytest
 
@@ -78,10 +80,103 @@ def test_held_out_split_ignores_the_order_of_rows_and_keeps_repeats_together(tmp
     assert not environment(tmp_path / "a.json", eval_size=0).eval_tasks
 
 
-def test_given_held_out_rows_that_are_trained_on_are_warned_of(tmp_path, caplog):
-    env = environment(save(tmp_path / "a.json", ROWS[:20]), eval_path=save(tmp_path / "b.jsonl", ROWS[18:]))
-    assert (len(env.train_tasks), len(env.eval_tasks)) == (20, 12)
-    assert caplog.messages == ["warning: 2 of 12 held-out prompts are also trained on, such as b.jsonl, line 1."]
+def asked(system, question, answer="x"):
+    return {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": question}], "answer": answer}
+
+
+@pytest.mark.parametrize(
+    "retype", [str, "{} ".format, str.upper, lambda text: text.replace("\n", "\u00a0").replace("ë", "e\u0308")]
+)
+def test_given_held_out_rows_are_taken_out_of_training_however_they_are_typed(tmp_path, caplog, retype):
+    held_out = [row | {"prompt": retype(row["prompt"])} for row in ROWS[18:]]
+    env = environment(save(tmp_path / "a.json", ROWS[:20]), eval_path=save(tmp_path / "b.jsonl", held_out))
+    assert ([task.text for task in env.train_tasks], len(env.eval_tasks)) == ([row["prompt"] for row in ROWS[:18]], 12)
+    assert caplog.messages == [
+        "warning: 2 of 20 training tasks of dataset are also held out, and are left out. "
+        "The first is a.json, row 19, held out as b.jsonl, line 1."
+    ]
+
+
+def test_taking_overlap_out_keeps_the_fingerprint_that_a_stored_run_has(tmp_path):
+    path = save(tmp_path / "a.json")
+    (whole,) = load_recipe("quickstart", settings(path, eval_size=0)).sources()
+    (less,) = load_recipe("quickstart", settings(path, eval_path=save(tmp_path / "b.json", ROWS[:5]))).sources()
+    assert (len(less.environment.train_tasks), less.fingerprint) == (25, whole.fingerprint)
+
+
+def test_rows_that_another_environment_holds_out_are_not_trained_on(tmp_path, caplog):
+    path = save(tmp_path / "a.json")
+    rows = {"type": "dataset", "path": str(path)}
+    envs = [rows, rows | {"name": "other", "eval_size": 0, "system": "Be brief."}]
+    first, other = (source.environment for source in load_recipe("quickstart", {"env": envs}).sources())
+    assert [task.text for task in other.train_tasks] == [task.text for task in first.train_tasks]
+    assert "3 of 30 training tasks of other are also held out by dataset" in caplog.text
+
+
+def test_holding_out_every_training_row_is_refused(tmp_path):
+    with pytest.raises(InputError, match="all 30 training prompts are also held out"):
+        environment(save(tmp_path / "a.json"), eval_path=tmp_path / "a.json")
+
+
+def test_one_question_about_other_documents_is_no_overlap(tmp_path):
+    rows = [asked(f"Document {n}", "Who?") for n in range(10)]
+    env = environment(save(tmp_path / "a.json", rows[:8]), eval_path=save(tmp_path / "b.json", rows[7:]))
+    assert (len(env.train_tasks), len(env.eval_tasks)) == (7, 3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out"),
+    [
+        ([asked(f"Document {n}", question) for n in range(100) for question in ("Who?", "When?", "Where?")], 30),
+        ([asked(persona, f"Is {n} odd?") for n in range(20) for persona in ("Be brief.", "Be kind.")], 4),
+        ([{"prompt": f"Name {n}", "answer": answer} for n in range(20) for answer in "ab"], 4),
+        ([{"prompt": f"Name {n}{space}", "answer": "a"} for n in range(5) for space in ("", " ")], 2),
+    ],
+    ids=["documents", "personas", "answers", "spaces"],
+)
+def test_every_row_is_on_exactly_one_side(tmp_path, rows, held_out):
+    env = environment(save(tmp_path / "a.json", rows))
+    origins = [task.origin for task in (*env.train_tasks, *env.eval_tasks)]
+    assert (len(origins), len(set(origins)), len(env.eval_tasks)) == (len(rows), len(rows), held_out)
+
+
+@pytest.mark.parametrize(
+    ("answers", "right", "wrong"),
+    [
+        ([["Lima", "It's Lima"], ["Rome"]], ["Lima", "It's Lima"], ["Rome", "["]),
+        ([numpy.array(["Lima", "Peru"]), numpy.array(["Rome"])], ["Lima", "Peru"], ["LimaPeru"]),
+        ([[4], [5]], ["4"], ["5"]),
+        ([4, 0.5], ["4", "4.0"], ["40"]),
+        ([True, False], ["true", "True"], ["False"]),
+        ([1e-7, 1.0], ["0.0000001"], ["0"]),
+        (["[2, 5]", "7"], ["[2, 5]"], ["2"]),
+    ],
+)
+async def test_answer_that_pandas_wrote_to_a_csv_takes_the_right_replies(render_url, tmp_path, answers, right, wrong):
+    pandas.DataFrame({"prompt": ["a", "b"], "answer": answers}).to_csv(tmp_path / "a.csv")
+    given = [*settings(tmp_path / "a.csv", eval_size=0, group_size=len(right + wrong)), "batch.prompts=2"]
+    replies = right + wrong
+    async with collecting(render_url, lambda _, seed: replies[seed % len(replies)], *given, "batch.prompts=2") as (
+        c,
+        _,
+    ):
+        traces = [trace for group in (await anext(c.batches())).groups for trace in group.traces]
+    rewards = {trace.reply: trace.reward for trace in traces if trace.task.text == "a"}
+    assert rewards == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+def test_csv_whose_answers_are_all_lists_of_numbers_is_ambiguous(tmp_path):
+    rows = [{"prompt": f"Sort {n}, 0", "answer": [0, n]} for n in range(5)]
+    with pytest.raises(InputError, match=r"a\.csv, line \d: the answer '\[0, \d\]' could mean any of its items"):
+        environment(save(tmp_path / "a.csv", rows))
+
+
+async def test_worked_solutions_are_graded_by_their_result_without_a_reward_being_set(render_url, tmp_path):
+    path = save(tmp_path / "a.json", [{"prompt": "48 + 24?", "answer": "It is 48+24 = <<48+24=72>>72 clips.\n#### 72"}])
+    group = await first_group(
+        render_url, lambda _, seed: f"She sold {72 + seed % 2} clips.", *settings(path, eval_size=0)
+    )
+    assert {trace.reply: trace.reward for trace in group.traces} == {"She sold 72 clips.": 1, "She sold 73 clips.": 0}
 
 
 def test_baseline_is_the_commonest_answer(tmp_path):
@@ -97,6 +192,7 @@ def test_baseline_is_the_commonest_answer(tmp_path):
         ([*ROWS, {"prompt": "x", "answer": {"a": 1}}], {}, "a.jsonl, line 31: an answer should be text"),
         (ROWS, {"answer_column": "gold"}, "grpo learns from rewards, but a.jsonl has no column 'gold'"),
         (ROWS, {"answer_column": "gold", "reward": "contains"}, "A built-in reward needs answers"),
+        ([{"prompt": "<s>[INST] Hi [/INST]"}], {}, "line 1: prompt has already been through a chat template"),
         (ROWS[:1], {}, "holding out 1 leaves none to train on"),
         ([{"prompt": [{"role": "assistant", "content": "4"}]}], {}, "line 1: the prompt ends with the assistant's"),
         ([{"prompt": [{"role": "system", "content": "4"}]}], {"system": "Hi"}, "and env.system is set"),

@@ -5,8 +5,12 @@ import re
 import pytest
 
 from tests.scripted import QUIET, call, collecting, first_group
+from tokenwire.recipe import load_recipe
+from tokenwire.rollouts import Task
 from tokenwire.rollouts._evaluation import evaluate
+from tokenwire.rollouts._overlap import remove_overlap
 from tokenwire.rollouts.environments import _alphabet_sort, _calculator, _reverse
+from tokenwire.rollouts.environments._calculator import last_number
 from tokenwire.rollouts.environments._reverse import Reverse
 
 
@@ -101,3 +105,19 @@ async def test_proposer_gets_most_for_a_list_that_half_of_the_solvers_reverse(re
     assert [by[episode, "proposer"][0] for episode in range(3)] == pytest.approx([2 / 3, -1 / 3, -1 / 3])
     assert (sorted(by[0, "solver"]), by[1, "solver"]) == ([-0.5, -0.5, 0.5, 0.5], [0] * 4)
     assert (2, "solver") not in by
+
+
+@pytest.mark.parametrize("reply", ["3 * 400 is 1,200.", "1200.0", r"$\boxed{1{,}200}$, in 2 steps"])
+def test_calculator_reads_the_result_however_it_is_typed(reply):
+    assert last_number(reply) == 1200
+
+
+def test_tasks_that_share_a_prompt_overlap_only_if_the_rest_is_the_same_too():
+    (source,) = load_recipe("nim-rae").sources()
+    nim = source.environment
+    assert len(nim.train_tasks) == len(nim.eval_tasks) == 4
+    prompt = [{"role": "user", "content": "Guess my digit."}]
+    nim.train_tasks = [Task(prompt=prompt, answer=digit) for digit in range(4)]
+    nim.eval_tasks = [Task(prompt=prompt, answer=digit) for digit in (3, 4)]
+    remove_overlap([source])
+    assert [task.answer for task in nim.train_tasks] == [0, 1, 2]

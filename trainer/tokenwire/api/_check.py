@@ -18,6 +18,7 @@ from tokenwire.core._validation import validate
 from tokenwire.recipe import Recipe, load_recipe
 from tokenwire.recipe._reader import Overrides, RecipeSource
 from tokenwire.rollouts import EnvironmentConfig
+from tokenwire.rollouts._overlap import remove_overlap
 from tokenwire.rollouts._source import Source
 from tokenwire.rollouts._summary import printable
 from tokenwire.rollouts._tools import Toolbox
@@ -45,7 +46,10 @@ def check(recipe: RecipeSource, overrides: Overrides = (), *, live: bool = False
                 if (name := _on_the_hub(env)) and not live:
                     say(f"skipped {env.label}: {name} is no file or folder here. --live reads it from the hub")
                     continue
-                sources.append(source := recipe.source(env))
+                sources.append(recipe.source(env))
+        remove_overlap(sources)
+        for source in sources:
+            with _unless_it_lacks(source.name, live):
                 _check_source(session, source, render, live)
         if live:
             check_live(session, recipe, sources)

@@ -58,7 +58,7 @@ def evaluate(recipe: RecipeSource, overrides: Overrides = (), *, model: str | Pa
         whole = load_recipe(recipe, overrides)
         subject = _without_training(whole)
         require_services(subject, "An evaluation")
-        sources = [source for source in whole.sources() if source.environment.eval_tasks]
+        sources = [source for source in map(whole.source, whole.env) if source.environment.eval_tasks]
         if not sources:
             raise InputError("No environment has held-out tasks. Give a dataset eval_path, or an eval_size above 0.")
         subject = subject.model_copy(update={"model": pick_model(whole, recipe, model)})

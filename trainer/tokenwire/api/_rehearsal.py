@@ -13,6 +13,7 @@ from tokenwire.rollouts._sampler import Voice
 from tokenwire.rollouts._source import Source
 from tokenwire.rollouts._summary import drop_line, printable
 from tokenwire.rollouts.environments._dataset import Dataset
+from tokenwire.rollouts.rewards._matching import acceptable
 
 _WRONG, _ANOTHER = "I do not know.", "Yes."
 _MOST_TURNS = 64
@@ -60,6 +61,8 @@ async def rehearse(source: Source, encode: Callable[[str], list[int]]) -> None:
         say(f"{source.name} has no reward, and {source.algo.type} needs none")
         return
     answer = task.answer[0] if isinstance(task.answer, list) and task.answer else task.answer
+    if isinstance(environment, Dataset) and environment.best_reward is not None:  # the reward is built in
+        answer = acceptable(task.answer)[0]  # of a worked solution only the result, as no model repeats the working
     replies = [str(answer) if isinstance(answer, str | int | float) and str(answer) else _ANOTHER, _WRONG]
     voice = Voice(client=cast(InferenceClient, _Script(replies, encode)), params=source.params)
     traces = await play(source, task, voice, episodes=len(replies), seed=0, step=1, steps=1, evaluating=False)

@@ -11,6 +11,7 @@ from tokenwire.recipe._monitor import MonitorConfig
 from tokenwire.recipe._training import CheckpointConfig, EvalConfig, IpoLoss, LossConfig, OptimConfig, TrainerConfig
 from tokenwire.rollouts._config import BatchConfig, SamplingConfig
 from tokenwire.rollouts._frozen import FrozenModelConfig
+from tokenwire.rollouts._overlap import remove_overlap
 from tokenwire.rollouts._served import ServedConfig
 from tokenwire.rollouts._source import Source, is_replayed
 from tokenwire.rollouts.algorithms import AnyAlgorithm
@@ -109,8 +110,10 @@ class Recipe(StrictModel):
         return any(is_replayed(env.algo or self.algo, self._sampling(env)) for env in self.env)
 
     def sources(self) -> list[Source]:
-        """Builds the environments, which reads their data."""
-        return list(map(self.source, self.env))
+        """Builds the environments, which reads their data. None trains on what any holds out."""
+        sources = list(map(self.source, self.env))
+        remove_overlap(sources)
+        return sources
 
     def source(self, env: EnvironmentConfig) -> Source:
         return Source.build(env, env.algo or self.algo, self._sampling(env), self._group_size(env))

@@ -64,7 +64,7 @@ class Source:
     def fingerprint(self) -> str:
         """Of the training prompts in their order, on which a position in the data depends."""
         digest = xxhash.xxh3_64()
-        for task in self.environment.train_tasks:
+        for task in self.environment.listed_tasks or self.environment.train_tasks:
             digest.update(json.dumps(task.prompt, sort_keys=True, default=str).encode())
         return digest.hexdigest()
 

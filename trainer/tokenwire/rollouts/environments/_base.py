@@ -38,6 +38,9 @@ class Environment(ABC):
 
     `tools` are those that a task's prompt is rendered with, for the checks at start-up. `no_reward_reason` refuses an
     algorithm that needs rewards. With `times_its_scoring`, `score` is not held to the config's `timeout`.
+
+    With `prompt_is_task`, a task is left out of training if its prompt is held out, and otherwise only if all of it
+    is. Where some are left out, `listed_tasks` has the training tasks as they were before.
     """
 
     train_tasks: Sequence[Task] = ()
@@ -47,6 +50,8 @@ class Environment(ABC):
     baseline: Baseline | None = None
     no_reward_reason: str | None = None
     times_its_scoring: bool = False
+    prompt_is_task: bool = False
+    listed_tasks: Sequence[Task] = ()
 
     @abstractmethod
     async def play(self, task: Task, episode: Episode) -> None:

@@ -7,20 +7,23 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tokenwire.core import InputError
+from tokenwire.core._logs import say
 from tokenwire.core._validation import refuse
 from tokenwire.rollouts._episode import Episode
 from tokenwire.rollouts._trace import Failure, Task, Trace
 from tokenwire.rollouts._user_code import load_object
+from tokenwire.rollouts.environments._answers import are_worked_solutions, check_answer, with_lists
 from tokenwire.rollouts.environments._base import Attempts, Baseline, Environment, EnvironmentConfig
 from tokenwire.rollouts.environments._rows import RowsConfig, RowTask, read_tasks
 from tokenwire.rollouts.rewards import RewardCall, RewardConfig, RewardPart, Rewards
-from tokenwire.rollouts.rewards._matching import acceptable
+from tokenwire.rollouts.rewards._matching import acceptable, exact
 
 _EXACT = [RewardPart(function="exact")]
+_MATH = [RewardPart(function="math")]
 
 
 class DatasetConfig(RowsConfig, EnvironmentConfig):
-    """Left out, `reward` is exact match if the rows have answers. Distillation needs none."""
+    """Left out, `reward` is `exact`, or `math` if the answers are worked solutions. Distillation needs none."""
 
     type: Literal["dataset"] = "dataset"
     reward: RewardConfig | None = None
@@ -40,27 +43,33 @@ class DatasetConfig(RowsConfig, EnvironmentConfig):
 
 class Dataset(Environment):
     times_its_scoring = True
+    prompt_is_task = True
 
     def __init__(self, config: DatasetConfig) -> None:
         rows = read_tasks(config)
-        self.train_tasks, self.eval_tasks = rows.train, rows.held_out
+        train = rows.train
+        held_out = rows.held_out
         self.tools = [load_object(reference) for reference in config.tools]
         self._columns, self._max_turns = rows.columns, config.max_turns or 8
-        parts = config.reward or _EXACT
+        parts = config.reward or _default_reward(config, train)
         rewards = Rewards(parts, timeout=config.reward_timeout)
         self._rewards = None if rewards.needs_answer and rows.no_answers else rewards
+        if rewards.needs_answer and not rows.no_answers:
+            restored = with_lists([*train, *held_out])
+            held_out = restored[len(train) :]
+            train = restored[: len(train)]
+        self.train_tasks = train
+        self.eval_tasks = held_out
         if self._rewards is None:
             self.no_reward_reason = f"{rows.no_answers} Set answer_column, or set reward to a function of your own."
             if config.reward:
                 raise InputError(f"A built-in reward needs answers, but {self.no_reward_reason}", param="answer_column")
         elif rewards.best is not None:  # all parts are built in
             self.best_reward = rewards.best
-            for task in (*rows.train, *rows.held_out):
-                _check_answer(task)
-            if parts == _EXACT and rows.held_out:
-                ((commonest, _),) = Counter(acceptable(task.answer)[0] for task in rows.train).most_common(1)
-                share = fmean(commonest in acceptable(task.answer) for task in rows.held_out)
-                self.baseline = Baseline("the commonest answer", share)
+            for task in (*train, *held_out):
+                check_answer(task)
+            if parts == _EXACT and held_out:
+                self.baseline = _commonest_answer(train, held_out)
 
     async def start(self) -> None:
         if self._rewards:
@@ -96,12 +105,17 @@ class Dataset(Environment):
             trace.info |= score.extra
 
 
-def _check_answer(task: Task) -> None:
-    try:
-        if not acceptable(task.answer):
-            raise ValueError("the answer is empty. Fill it in, or delete the row")
-    except ValueError as error:
-        raise InputError(f"{task.origin}: {error}.") from None
+def _default_reward(config: DatasetConfig, train: list[RowTask]) -> list[RewardPart]:
+    if not are_worked_solutions(train):
+        return _EXACT
+    say(f"{config.label}: the answers are worked solutions, so the reward is math, which compares their results")
+    return _MATH
+
+
+def _commonest_answer(train: list[RowTask], held_out: list[RowTask]) -> Baseline:
+    ((commonest, _),) = Counter(acceptable(task.answer)[0] for task in train).most_common(1)
+    share = fmean(any(exact(commonest, text) for text in acceptable(task.answer)) for task in held_out)
+    return Baseline("the commonest answer", share)
 
 
 def _completion(task: RowTask, trace: Trace) -> Any:

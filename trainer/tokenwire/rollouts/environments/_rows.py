@@ -1,6 +1,5 @@
 """From a dataset's rows to tasks for training and for evaluation."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from tokenwire.core import InputError
+from tokenwire.core._logs import say
 from tokenwire.core._validation import StrictModel, refuse
 from tokenwire.rollouts._trace import Task
 from tokenwire.rollouts.data import SUFFIXES, Row, Table, column_key, read_file, read_hub, read_prompt
-from tokenwire.rollouts.environments._split import hold_out, prompt_digest
-
-log = logging.getLogger(__name__)
+from tokenwire.rollouts.environments._split import digest, hold_out, prompt_digest, without_copies
 
 
 class RowsConfig(StrictModel):
@@ -43,6 +41,7 @@ class RowTask(Task):
     """`text` is the prompt where the row gives it as text. `info` has the other columns."""
 
     text: str | None
+    from_csv: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,14 +61,9 @@ def read_tasks(config: RowsConfig) -> Rows:
     train, *given = (_tasks(config, table) for table in tables)
     if given:
         held_out = given[0] if config.eval_size is None else sorted(given[0], key=prompt_digest)[: config.eval_size]
-        trained = set(map(prompt_digest, train))
-        if leaked := [task for task in held_out if prompt_digest(task) in trained]:
-            log.warning(
-                "warning: %d of %d held-out prompts are also trained on, such as %s.",
-                *(len(leaked), len(held_out), leaked[0].origin),
-            )
     else:
         train, held_out = hold_out(train, config.eval_size, tables[0].name, "eval_path")
+        held_out = _once_each(held_out, tables[0].name)
     lacking = (
         f"{table.name} has no column {config.answer_column!r}. It has: {', '.join(table.columns)}."
         for table in tables
@@ -77,6 +71,14 @@ def read_tasks(config: RowsConfig) -> Rows:
     )
     columns = dict.fromkeys(name for tasks in (train, held_out) for task in tasks[:1] for name in task.info)
     return Rows(train, held_out, list(columns), next(lacking, None))
+
+
+def _once_each(held_out: list[RowTask], name: str) -> list[RowTask]:
+    """Drop the copies of a row. Evaluation is greedy, and some datasets repeat each row a hundred times."""
+    distinct = without_copies(held_out, lambda task: digest([task.prompt, repr(task.info)]))
+    if copies := len(held_out) - len(distinct):
+        say(f"{name}: {copies} rows are exact copies of held-out rows. They are held out with them, and scored once")
+    return distinct
 
 
 def _is_file(path: str) -> bool:
@@ -113,6 +115,7 @@ def _tasks(config: RowsConfig, table: Table) -> list[RowTask]:
             info={name: row.values[column] for name, column in names.items()},
             origin=row.where,
             text=prompt if isinstance(prompt, str) else None,
+            from_csv=table.is_text,
         )
 
     return list(map(task, table.rows))

@@ -12,7 +12,7 @@ from tokenwire.rollouts._trace import Failure, Task, Trace
 from tokenwire.rollouts.environments._base import Attempts, Baseline, Environment
 from tokenwire.rollouts.environments._gym import ReasoningGymConfig
 from tokenwire.rollouts.environments._gym._questions import generate
-from tokenwire.rollouts.environments._split import hold_out
+from tokenwire.rollouts.environments._split import hold_out, prompt_digest, without_copies
 from tokenwire.rollouts.rewards._protocol import Setup
 from tokenwire.rollouts.rewards._supervisor import Supervisor
 
@@ -22,6 +22,7 @@ _SCORE = f"{__package__}._library:score"
 class ReasoningGym(Environment):
     best_reward = 1.0
     times_its_scoring = True
+    prompt_is_task = True
 
     def __init__(self, config: ReasoningGymConfig) -> None:
         options = json.dumps({"seed": 0, **config.options, "size": config.size}, default=str)
@@ -31,7 +32,8 @@ class ReasoningGym(Environment):
         lead = [{"role": "system", "content": system}] if system else []
         tasks = [_task(config, lead, entry, index) for index, entry in enumerate(entries)]
         remedy = "a larger size, options that allow more questions"
-        self.train_tasks, self.eval_tasks = hold_out(tasks, config.eval_size, config.label, remedy)
+        self.train_tasks, held_out = hold_out(tasks, config.eval_size, config.label, remedy)
+        self.eval_tasks = without_copies(held_out, prompt_digest)
         if baseline and self.eval_tasks:
             reward = fmean(baseline[task.info["index"]] for task in self.eval_tasks)
             self.baseline = Baseline("the commonest answer", reward)

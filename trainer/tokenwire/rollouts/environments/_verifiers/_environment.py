@@ -48,6 +48,7 @@ class Verifiers(Environment):
             raise InputError("eval_options cannot change the tool servers that all tasks share.", param="eval_options")
         _check_startable([*own, *shared])
         plain = type(env) is SingleAgentEnv and not own and not shared
+        self.prompt_is_task = plain
         self.train_tasks, self.eval_tasks = read_tasks(config, env.taskset, held_out, prompt_is_all=plain)
         agents = agent_config_fields(env.config)
         if type(env) is SingleAgentEnv:  # any other decides in its code which agent gets which task

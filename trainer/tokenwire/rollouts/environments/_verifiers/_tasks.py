@@ -9,7 +9,7 @@ import verifiers.v1 as vf
 
 from tokenwire.core import InputError
 from tokenwire.rollouts._trace import Task
-from tokenwire.rollouts.environments._split import MOST_HELD_OUT, digest, hold_out, prompt_digest
+from tokenwire.rollouts.environments._split import MOST_HELD_OUT, digest, hold_out, prompt_digest, without_copies
 from tokenwire.rollouts.environments._verifiers import VerifiersConfig
 from tokenwire.rollouts.environments._verifiers._harness import opening
 
@@ -31,7 +31,8 @@ def read_tasks(
     key: Callable[[TasksetTask], bytes] = prompt_digest if prompt_is_all else _data_digest
     train = _read(taskset, config.size or (None if taskset.bounded else _FROM_ENDLESS), config.label)
     if held_out is None:
-        return hold_out(train, config.eval_size, config.label, "eval_options", key)
+        kept, chosen = hold_out(train, config.eval_size, config.label, "eval_options", None if prompt_is_all else key)
+        return kept, without_copies(chosen, lambda task: _data_digest(task) + digest(task.prompt))
     size = MOST_HELD_OUT if config.eval_size is None and not held_out.bounded else config.eval_size
     given = [] if size == 0 else _read(held_out, size, f"{config.label} with eval_options")
     taken = set(map(key, given))
