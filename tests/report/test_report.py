@@ -207,6 +207,8 @@ def test_only_scores_over_all_of_the_same_tasks_are_compared(folder, words):
     survivors = folder("old", eval=[score(0, 0.25), score(5, 1.0, dropped=90)])
     assert "left out 90 dropped prompts, so it is compared with no other" in words(survivors)
     assert "→" not in words(survivors)
+    assert "→" not in words(folder("grown", eval=[score(0, 0.25), score(5, 1.0, n=30, tasks="t")]))
+    assert "→" in words(folder("resumed", eval=[score(0, 0.25), score(5, 1.0, tasks="t")]))
     one, same, other = (folder(name, eval=[score(0, 0.5, tasks=name[0])]) for name in ("a1", "a2", "b"))
     assert "cannot be compared" not in words(one, same)
     assert "These runs hold out different tasks of e" in words(one, other)

@@ -40,7 +40,8 @@ class Session(ExitStack):
     def hide_teachers_keys(self, recipe: Recipe) -> None:
         """Call it before the environments are built, since they run users' code."""
         for teacher in recipe.teachers:
-            self.enter_context(hiding_secrets(teacher.secret_variables))
+            # The hub's token may also be a teacher's key, and models and datasets are still to be downloaded with it.
+            self.enter_context(hiding_secrets(set(teacher.secret_variables) - {"HF_TOKEN"}))
 
     def wait(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         return self._loop.wait(work)

@@ -63,6 +63,10 @@ class Score(Row):
         """Whether it is the score of only those tasks that were not dropped."""
         return bool(self.dropped) and self.dropped_reward is None
 
+    def has_tasks_of(self, other: "Score") -> bool:
+        """Where either lacks their fingerprint, their number has to do."""
+        return self.tasks == other.tasks if self.tasks and other.tasks else self.n == other.n
+
 
 class Teacher(Row):
     log = "teachers.jsonl"

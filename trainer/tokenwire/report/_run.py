@@ -37,9 +37,10 @@ class Run:
         return list(dict.fromkeys(table["type"] for table in tables if "type" in table))
 
     def held_out(self, env: str) -> list[Score]:
-        """The scores that are over all of the environment's tasks."""
-        scores = (score for score in self.scores if score.env == env)
-        return [score for score in scores if score.reward is not None and not score.leaves_tasks_out]
+        """The scores that are over all of the tasks of the environment's last one."""
+        own = (score for score in self.scores if score.env == env)
+        whole = [score for score in own if score.reward is not None and not score.leaves_tasks_out]
+        return [score for score in whole if score.has_tasks_of(whole[-1])]
 
     def _read_recipe(self, path: Path) -> dict[str, Any]:
         try:
