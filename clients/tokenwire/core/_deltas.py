@@ -64,7 +64,8 @@ def take_changes(held: NDArray[Any], new: NDArray[Any], before: str) -> tuple[Pa
 
 
 def differences(old: NDArray[Any], new: NDArray[Any]) -> NDArray[np.intp]:
-    return np.not_equal(old, new).nonzero()[0]
+    places: NDArray[np.intp] = (old != new).nonzero()[0]
+    return places
 
 
 def apply_patch(held: NDArray[Any], patch: Patch, before: str) -> str:
