@@ -59,8 +59,9 @@ def taught_to_say(text, question):
 
 async def test_report_of_a_model_that_writes_a_script_shows_it_as_text_and_loads_nothing(run, page, tmp_path):
     model = save_model(taught_to_say(MARKUP, "<b>Hi</b>"), tmp_path / "model")
-    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": "<b>Hi</b>", "answer": MARKUP}]))
-    files = f"path='{tmp_path}/rows.json', eval_path='{tmp_path}/rows.json'"
+    for name, prompt in (("rows", "<b>Hi</b>"), ("held-out", "<b>Ho</b>")):
+        (tmp_path / f"{name}.json").write_text(json.dumps([{"prompt": prompt, "answer": MARKUP}]))
+    files = f"path='{tmp_path}/rows.json', eval_path='{tmp_path}/held-out.json'"
     small = ["steps=2", "batch={prompts=1, group_size=2}", "sampling={temperature=0.1, max_tokens=80}"]
     with serving(embedded.create_app(str(model))) as url:
         env = f"env.0={{type='dataset', {files}, reward='exact'}}"

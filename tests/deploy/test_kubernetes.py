@@ -97,7 +97,8 @@ def test_new_pod_can_resume_a_recipe_that_names_files_beside_it(tmp_path):
     own = 'type = "dataset"\npath = "rows.csv"\neval_path = "rows.csv"\nreward = "mine:reward"'
     files |= {"recipe.toml": files["recipe.toml"].replace('type = "reverse"', own), "mine.py": "", "rows.csv": ""}
     first, second = (trainers_recipe(overlay, tmp_path) for _ in range(2))
-    check_resumable(first, second)
+    (tmp_path / "recipe.json").write_text(first.model_dump_json())
+    check_resumable(tmp_path, second)
     assert second.env[0].reward[0].function == f"{tmp_path}/recipe/mine.py:reward"
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import shutil
 import sys
 
 import pytest
@@ -30,13 +31,14 @@ def wandb_stays_here(tmp_path, monkeypatch):
         wandb.teardown()
 
 
-async def test_resumed_run_goes_on_with_the_same_series_and_wandb_gets_only_numbers(run, tiny, monkeypatch):
+async def test_resumed_run_goes_on_with_the_same_series_and_wandb_gets_only_numbers(run, tiny, monkeypatch, tmp_path):
     monkeypatch.setenv("TOKENWIRE_API_KEY", "s3cret")
     monkeypatch.setattr(sys, "argv", ["tokenwire", "--set=key=s3cret"])
     settings = [*SMALL, "monitor.tensorboard=true", WANDB, "checkpoint.every=2"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(_loop, "export", lambda *_: 1 / 0)  # after step 3, which has no checkpoint
+        patch.setattr(_loop, "export", lambda *_: 1 / 0)
         await run(tiny, *settings)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-000003")  # as if it had been killed after step 3
     out = await run(tiny, *settings, resume=True)
 
     events = EventAccumulator(str(out / "tensorboard")).Reload()

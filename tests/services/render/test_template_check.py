@@ -114,11 +114,12 @@ def test_renderer_of_a_request_is_compared_too(qwen):
     assert qwen.ask("/config", renderer={"name": "prime-qwen3", **MEANT})["renderer"].items() >= MEANT.items()
 
 
-def test_setting_goes_from_a_recipe_to_the_service_and_may_be_added_on_resume():
+def test_setting_goes_from_a_recipe_to_the_service_and_may_be_added_on_resume(tmp_path):
     recipe = load_recipe("quickstart", ["renderer.allow_template_mismatch=true"])
     meant = parse_renderer({"name": "chatml", **MEANT})
     assert load_renderer(render_options(recipe)["renderer"], []) == meant != parse_renderer("chatml")
     assert load_renderer("chatml", ["renderer.allow_template_mismatch=true"]) == meant
     assert load_recipe(recipe, ["steps=2"]).renderer == pickle.loads(pickle.dumps(meant)) == meant
     assert parse_renderer({"name": "chatml", "allow_template_mismatch": False}) == parse_renderer("chatml")
-    check_resumable(load_recipe("quickstart"), recipe)
+    (tmp_path / "recipe.json").write_text(load_recipe("quickstart").model_dump_json())
+    check_resumable(tmp_path, recipe)
