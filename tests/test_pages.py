@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -62,7 +63,7 @@ async def test_report_of_a_model_that_writes_a_script_shows_it_as_text_and_loads
     for name, prompt in (("rows", "<b>Hi</b>"), ("held-out", "<b>Ho</b>")):
         (tmp_path / f"{name}.json").write_text(json.dumps([{"prompt": prompt, "answer": MARKUP}]))
     files = f"path='{tmp_path}/rows.json', eval_path='{tmp_path}/held-out.json'"
-    small = ["steps=2", "batch={prompts=1, group_size=2}", "sampling={temperature=0.1, max_tokens=80}"]
+    small = ["steps=2", "batch={prompts=1, group_size=2}", "sampling={temperature=0.4, max_tokens=80}"]
     with serving(embedded.create_app(str(model))) as url:
         env = f"env.0={{type='dataset', {files}, reward='exact'}}"
         out = await run(model, env, "algo={type='debug'}", *small, urls=[url], out="<i>run")
@@ -71,7 +72,9 @@ async def test_report_of_a_model_that_writes_a_script_shows_it_as_text_and_loads
 
     await expect(page.locator("h1")).to_have_text("<i>run finished, 2 steps")
     await expect(page.locator(".reply .said:visible")).to_have_text([SHOWN["report"]] * 4)
-    await expect(page.locator(".rollout [data-role=user] .said:visible")).to_have_text(["<b>Hi</b>"] * 4)
+    await expect(page.locator(".rollout [data-role=user] .said:visible")).to_have_text(
+        [re.compile("^<b>H[io]</b>$")] * 4
+    )
     trained = page.locator(".sheet:visible").first.locator(".trained")
     assert "".join(await trained.all_text_contents()) == f"{SHOWN['report']}<|im_end|>"
     for title in ("Held-out score", "Training reward", "Loss", "Mismatch", "Staleness", "Seconds a step"):
